@@ -1,0 +1,35 @@
+#pragma once
+
+#include <fmt/base.h>
+
+#include <string>
+#include <string_view>
+
+namespace kiln {
+
+std::string vformat(fmt::string_view pattern, fmt::format_args args);
+
+// fmt::format without the cost of its header.
+template <typename... Args>
+std::string format(fmt::format_string<Args...> pattern, Args&&... args) {
+  return kiln::vformat(pattern, fmt::make_format_args(args...));
+}
+
+template <typename Range, typename ToText>
+std::string join(const Range& range, std::string_view separator, ToText to_text) {
+  std::string text;
+  bool first = true;
+  for (const auto& item : range) {
+    if (!first) text += separator;
+    text += to_text(item);
+    first = false;
+  }
+  return text;
+}
+
+template <typename Range>
+std::string join(const Range& range, std::string_view separator = ", ") {
+  return join(range, separator, [](const auto& item) { return kiln::format("{}", item); });
+}
+
+}  // namespace kiln
