@@ -30,7 +30,7 @@ class Error : public std::runtime_error {
 
 template <typename... Args>
 [[noreturn]] void fail(ErrorKind kind, fmt::format_string<Args...> pattern, Args&&... args) {
-  throw_error(kind, pattern, fmt::make_format_args(args...));
+  throw_error(kind, pattern.get(), fmt::make_format_args(args...));
 }
 
 }  // namespace kiln

@@ -12,7 +12,7 @@ std::string vformat(fmt::string_view pattern, fmt::format_args args);
 // fmt::format without the cost of its header.
 template <typename... Args>
 std::string format(fmt::format_string<Args...> pattern, Args&&... args) {
-  return kiln::vformat(pattern, fmt::make_format_args(args...));
+  return kiln::vformat(pattern.get(), fmt::make_format_args(args...));
 }
 
 template <typename Range, typename ToText>

@@ -23,7 +23,7 @@ class Logger {
 
   template <typename... Args>
   void log(Severity severity, fmt::format_string<Args...> pattern, Args&&... args) const {
-    if (enabled(severity)) sink_(severity, kiln::vformat(pattern, fmt::make_format_args(args...)));
+    if (enabled(severity)) sink_(severity, kiln::vformat(pattern.get(), fmt::make_format_args(args...)));
   }
 
  private:
