@@ -20,6 +20,7 @@ add_subdirectory(src)
 if(EXISTS ${PROJECT_SOURCE_DIR}/sim/CMakeLists.txt)
   add_subdirectory(sim)
 endif()
+add_subdirectory(python)
 
 if(KILN_BUILD_TESTS)
   enable_testing()

@@ -1,0 +1,33 @@
+# Stages the package in the build folder, so that PYTHONPATH=<build>/python works, and installs its libraries.
+set(package onnxruntime_ep_kiln)
+set(staged ${CMAKE_CURRENT_BINARY_DIR}/${package})
+file(MAKE_DIRECTORY ${staged})
+
+# Relative links stay current without a build step, and survive a move of the whole tree.
+function(kiln_stage path)
+  cmake_path(GET path FILENAME name)
+  cmake_path(RELATIVE_PATH path BASE_DIRECTORY ${staged} OUTPUT_VARIABLE relative)
+  file(CREATE_LINK ${relative} ${staged}/${name} SYMBOLIC)
+endfunction()
+
+file(GLOB sources CONFIGURE_DEPENDS ${package}/*.py ${package}/py.typed)
+set(libraries onnxruntime_providers_kiln kiln_sim)
+
+if(CMAKE_HOST_WIN32)
+  # Making a link needs privileges on Windows.
+  list(TRANSFORM libraries REPLACE ".+" "$<TARGET_FILE:\\0>" OUTPUT_VARIABLE library_files)
+  add_custom_target(kiln_python ALL ${CMAKE_COMMAND} -E copy_if_different ${sources} ${library_files} ${staged})
+else()
+  foreach(source IN LISTS sources)
+    kiln_stage(${source})
+  endforeach()
+  foreach(library IN LISTS libraries)
+    kiln_stage(${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/${CMAKE_SHARED_LIBRARY_PREFIX}${library}${CMAKE_SHARED_LIBRARY_SUFFIX})
+  endforeach()
+endif()
+
+foreach(library IN LISTS libraries)
+  if(SKBUILD AND TARGET ${library})
+    install(TARGETS ${library} LIBRARY DESTINATION ${package} COMPONENT wheel RUNTIME DESTINATION ${package} COMPONENT wheel)
+  endif()
+endforeach()

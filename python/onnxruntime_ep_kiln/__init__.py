@@ -1,0 +1,100 @@
+"""Kiln, an ONNX Runtime execution provider that runs models on NVIDIA GPUs with only the display driver.
+
+>>> import onnxruntime_ep_kiln as kiln
+>>> session = kiln.create_session("model.onnx")
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import onnxruntime
+
+__all__ = ["create_session", "get_ep_name", "get_ep_names", "get_library_path", "register", "unavailable_reason"]
+
+_LIBRARY = "onnxruntime_providers_kiln.dll" if sys.platform == "win32" else "libonnxruntime_providers_kiln.so"
+_registration_lock = threading.Lock()
+
+
+def get_library_path() -> str:
+    """The plugin's absolute path, for `onnxruntime.register_execution_provider_library`."""
+    path = Path(__file__).absolute().with_name(_LIBRARY)
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing: install Kiln with pip, or build it and import from build/python")
+    return str(path)
+
+
+def get_ep_name() -> str:
+    """The name under which `register` registers the provider."""
+    return "KilnExecutionProvider"
+
+
+def get_ep_names() -> list[str]:
+    """The names of all providers in the library."""
+    return [get_ep_name()]
+
+
+def unavailable_reason() -> str | None:
+    """None if Kiln can use a GPU, otherwise one sentence that says why not."""
+    query = ctypes.CDLL(get_library_path()).kiln_unavailable_reason
+    query.restype = ctypes.c_char_p
+    reason: bytes | None = query()
+    return None if reason is None else reason.decode(errors="replace")
+
+
+def register() -> list[onnxruntime.OrtEpDevice]:
+    """Registers Kiln with ONNX Runtime unless that has been done, and returns its devices (none without a GPU)."""
+    import onnxruntime
+
+    with _registration_lock:
+        try:
+            onnxruntime.register_execution_provider_library(get_ep_name(), get_library_path())
+        except Exception as error:
+            # A library that offers no device is listed nowhere, so only this error shows that it is registered.
+            if "library is already registered" not in str(error):
+                raise
+    return [device for device in onnxruntime.get_ep_devices() if device.ep_name == get_ep_name()]
+
+
+def create_session(
+    model: str | bytes | os.PathLike[str],
+    provider_options: Mapping[str, object] | None = None,
+    session_options: onnxruntime.SessionOptions | None = None,
+) -> onnxruntime.InferenceSession:
+    """Opens a model, given as a path or as serialised bytes, on Kiln.
+
+    The provider option `device_id` picks the GPU; the default is the first. Kiln is added to `session_options`,
+    so each call needs an object of its own. Nodes that Kiln declines run on the CPU, but a missing GPU or a bad
+    option raises, where a plain `InferenceSession` would move the whole model to the CPU.
+    """
+    import onnxruntime
+
+    options = {key: _option_text(value) for key, value in (provider_options or {}).items()}
+    device = _choose_device(options.pop("device_id", None))
+    if session_options is None:
+        session_options = onnxruntime.SessionOptions()
+    elif session_options.has_providers():
+        raise ValueError("session_options already has a provider; give each session its own SessionOptions")
+    session_options.add_provider_for_devices([device], options)
+    return onnxruntime.InferenceSession(model, session_options, enable_fallback=0)
+
+
+def _option_text(value: object) -> str:
+    return str(int(value) if isinstance(value, bool) else value)
+
+
+def _choose_device(device_id: str | None) -> onnxruntime.OrtEpDevice:
+    devices = {device.ep_metadata["cuda_device_id"]: device for device in register()}
+    if not devices:
+        raise RuntimeError(unavailable_reason() or "ONNX Runtime lists no device for Kiln.")
+    chosen = min(devices, key=int) if device_id is None else device_id.strip()
+    if chosen not in devices:
+        raise ValueError(f"device_id is '{device_id}', but the usable GPUs are: {', '.join(devices)}")
+    return devices[chosen]
