@@ -1,0 +1,128 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "base/tensor.hpp"
+#include "graph/dense_primitives.hpp"
+#include "graph/primitives.hpp"
+
+namespace kiln {
+
+using Primitive = std::variant<Map, Reduce, MatMul, Conv, Attention, ReadBack, Scan, Sort, Scatter, Compact>;
+
+enum class ValueKind : uint8_t {
+  Computed,
+  Input,
+  Constant,  // its elements are in `tensor`
+  Weight,    // a constant that is on the GPU alone
+};
+
+struct Value {
+  DType type = DType::Undefined;
+  Shape shape;
+  ValueKind kind = ValueKind::Computed;
+  int number = -1;  // of the producing node, the input or the weight
+  Tensor tensor;
+  Shape strides;  // in elements; empty for row-major. Passes set them.
+  std::string name;
+
+  int rank() const { return static_cast<int>(shape.size()); }
+};
+
+struct Node {
+  Primitive primitive;
+  std::vector<ValueId> inputs;  // beyond those that the primitive's expressions load
+  std::vector<ValueId> outputs;
+  std::string origin;  // the ONNX node that it came from
+};
+
+// Where a symbol gets its value from. It may depend only on earlier symbols.
+struct Symbol {
+  enum class Kind : uint8_t {
+    InputSize,     // size `position` of input `input`
+    InputElement,  // element `position` of input `input`, an integer or Bool tensor that is read on the host
+    Derived,       // `formula`, an I64 expression without loads
+    ReadBack,      // set by a ReadBack node
+    RunNumber,     // counts the runs, for random numbers
+  };
+  Kind kind;
+  int input = 0;
+  int64_t position = 0;
+  Expr formula;
+};
+
+// What must hold of the sizes for a run to make sense.
+struct Requirement {
+  Expr condition;       // Bool, without loads
+  std::string message;  // each "{}" stands for the next of `sizes`
+  Shape sizes;
+};
+
+// The graph has the right structure only while `question` evaluates to `answer`.
+struct Guard {
+  Dim question;
+  int64_t answer;
+};
+
+// A computation in primitives, with its nodes in an order in which they can run.
+struct Graph {
+  std::vector<Value> values;
+  std::vector<Node> nodes;
+  std::vector<ValueId> inputs;
+  std::vector<ValueId> outputs;  // any values; one may occur twice
+
+  std::vector<Symbol> symbols;
+  std::vector<Requirement> requirements;
+  std::vector<std::string> faults;  // what a failed Check reports
+  std::vector<Guard> guards;
+  // Set when the structure hangs on one more answer. Such a graph has no outputs and serves only to find that answer.
+  std::optional<Dim> open_question;
+
+  std::string origin;  // given to the nodes that are added
+
+  const Value& operator[](ValueId id) const { return values[id]; }
+  const Node* producer(ValueId id) const;
+  template <typename P>
+  const P* producer_as(ValueId id) const {
+    const Node* node = producer(id);
+    return node ? std::get_if<P>(&node->primitive) : nullptr;
+  }
+
+  Expr load(ValueId id, std::span<const Dim> position) const;
+  Expr load(ValueId id, std::vector<Expr> position) const;
+
+  struct Type {
+    DType element;
+    Shape shape;
+  };
+  using MapBody = std::function<Expr(const Index& position)>;
+  using ReduceBody = std::function<Expr(const Index& position, const Index& reduced)>;
+  using MatMulOperand = std::function<Expr(const Index& position, const Dim& k)>;
+
+  // Adding to the graph invalidates references into it. Bodies are of compute_type(type).
+  Dim add_symbol(Symbol symbol, Range range = kSizeRange);
+  int add_fault(std::string message);
+  ValueId add_input(std::string name, DType type, Shape shape);
+  ValueId add_constant(Tensor tensor, std::string name = {});
+  std::vector<ValueId> add_node(Primitive primitive, std::vector<ValueId> operands, std::vector<Type> results);
+  ValueId add_map(DType type, Shape shape, const MapBody& body);
+  ValueId add_reduce(ReduceOp op, DType type, Shape shape, Shape extents, const ReduceBody& body);
+  ValueId add_matmul(DType type, Shape shape, Dim depth, DType operand_type, const MatMulOperand& a,
+                     const MatMulOperand& b);
+};
+
+std::vector<Expr*> expressions_of(Primitive& primitive);
+std::vector<Expr> expressions_of(const Primitive& primitive);
+std::vector<ValueId> values_read_by(const Node& node);  // without repeats
+Shape strides_of(const Value& value);
+
+// Throws an internal error that names the first node that breaks a rule.
+void verify(const Graph& graph);
+std::string to_string(const Graph& graph);
+
+}  // namespace kiln

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "graph/expr.hpp"
+
+// The primitives that passes fuse. In their expressions, axes 0 to rank - 1 run over the output and further axes
+// follow.
+namespace kiln {
+
+// out[i...] = body
+struct Map {
+  Expr body;
+};
+
+enum class ReduceOp : uint8_t { Sum, Product, Max, Min };  // on Bool, Max is "any" and Min is "all"
+
+Op combiner_of(ReduceOp op);
+Expr identity_of(ReduceOp op, DType type);
+
+// out[i...] = op over r... < extents of body, in any order
+struct Reduce {
+  ReduceOp op;
+  Shape extents;
+  Expr body;
+};
+
+// out[i...] = sum over k < depth of a * b, where k is the axis after the output's. An output axis that only `a` uses
+// is a row, one that only `b` uses is a column, and the others are batch axes. Both are of `operand_type`'s precision.
+struct MatMul {
+  Expr a;
+  Expr b;
+  Dim depth;
+  DType operand_type;
+};
+
+// inputs: [batch, channels, spatial...] and weights [filters, channels / groups, window...], of one type.
+// out[n, f, o...] = sum over c and w... of weights[f, c, w...] * input[n, c', o * stride + w * dilation - pad...],
+// where positions outside the input count as zero. The output's shape implies the padding at the far ends.
+struct Conv {
+  std::vector<int64_t> strides;
+  std::vector<int64_t> dilations;
+  Shape pads;  // before each spatial axis; may be negative
+  int64_t groups = 1;
+};
+
+// out[i..., c] = sum over j < keys of softmax_j(score) * value, where `score` is an expression of Result 0, the sum
+// over d < head_size of query * key. The axis after the output's is j, and the next is d. A pass makes these.
+struct Attention {
+  Expr query;
+  Expr key;
+  Expr value;
+  Expr score;
+  Dim keys;
+  Dim head_size;
+  DType operand_type;
+  bool masked_rows_are_zero = false;  // rather than NaN, when every score of a row is minus infinity
+};
+
+// Waits for its input, a small I64 tensor of constant shape, and gives its elements to consecutive symbols.
+struct ReadBack {
+  int first_symbol;
+};
+
+}  // namespace kiln

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "graph/graph.hpp"
+#include "kernels/launch.hpp"
+#include "ptx/memory.hpp"
+#include "target/precision.hpp"
+
+namespace kiln {
+
+// What a generator may ask of the plan that it adds a step to.
+class StepContext {
+ public:
+  virtual ~StepContext() = default;
+
+  virtual const Graph& graph() const = 0;
+  virtual const Target& target() const = 0;
+  virtual Precision precision() const = 0;
+  virtual bool specialized() const = 0;                // whether constant sizes are built into kernels
+  virtual ptx::Type index_type() const = 0;            // I32 if every tensor of the step is small enough, else I64
+  virtual int64_t typical(const Dim& size) const = 0;  // a guess, for choosing tactics
+
+  virtual BufferId buffer_of(ValueId value) = 0;
+  virtual BufferId add_scratch(const Dim& bytes) = 0;
+  virtual BufferId add_counters(const Dim& bytes) = 0;
+  virtual BufferId fault_word() = 0;
+  virtual const Buffer& buffer(BufferId id) const = 0;
+  virtual void add_launch(Kernel kernel, Launch launch) = 0;
+};
+
+// Builds one kernel together with its launch: asking for an address or a size adds the parameter and its argument.
+// Call ptx::wait_for_previous_kernel() in every thread before touching any memory but weights.
+class KernelWriter {
+ public:
+  explicit KernelWriter(StepContext& context);
+
+  StepContext& context() const { return context_; }
+  ptx::Type index_type() const { return context_.index_type(); }
+
+  ptx::Address reads(BufferId buffer);
+  ptx::Address writes(BufferId buffer);  // and may read
+  ptx::Value tensor_map(const TensorMapArgument& map, bool written = false);
+
+  // A Dim without axes, in index_type() or in `type`.
+  ptx::Value size(const Dim& size) { return this->size(size, index_type()); }
+  ptx::Value size(const Dim& size, ptx::Type type);
+  // x / divisor for an x that is not negative, without a division instruction where it can.
+  ptx::Value divide(const ptx::Value& x, const Dim& divisor);
+  // The position in `shape` of the element with this row-major number.
+  ptx::Values unflatten(ptx::Value number, std::span<const Dim> shape);
+  // A Dim, given the values of its axes.
+  ptx::Value index(const Dim& dim, std::span<const ptx::Value> axes) { return index(dim, axes, index_type()); }
+  ptx::Value index(const Dim& dim, std::span<const ptx::Value> axes, ptx::Type type);
+
+  struct Geometry {
+    std::array<Dim, 3> grid{1, 1, 1};  // y and z stay below 65536
+    int threads = 0;
+    int shared_bytes = 0;
+    int min_blocks_per_processor = 1;
+    int cluster_blocks = 1;
+  };
+  void launch(const std::string& name, const Geometry& geometry);
+
+ private:
+  ptx::Value address_of(BufferId buffer);
+  ptx::Value atom_value(const AtomPtr& atom, std::span<const ptx::Value> axes, ptx::Type type);
+
+  StepContext& context_;
+  ptx::Builder builder_;
+  Launch launch_;
+  std::map<Fingerprint, ptx::Value> parameters_;
+};
+
+}  // namespace kiln

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "base/dtype.hpp"
+#include "shape/shape.hpp"
+
+// What kernel generators produce.
+namespace kiln {
+
+using BufferId = int;
+
+// Kernels take every buffer's address to be a multiple of this.
+inline constexpr int kBufferAlignment = 16;
+
+struct Buffer {
+  enum class Kind : uint8_t {
+    Input,
+    Output,
+    Weight,
+    Scratch,    // holds nothing before the first launch that uses it, and is free after the last
+    Counters,   // private to an execution and zero before its first run; kernels leave it zero
+    FaultWord,  // 32 bits, in which a kernel stores 1 + the number of a fault of the graph
+  };
+  Kind kind;
+  int number = 0;  // of the input, output or weight
+  Dim bytes;
+};
+
+struct Kernel {
+  std::string name;  // of the entry point
+  std::string ptx;
+  int threads = 0;
+  int shared_bytes = 0;    // all of it dynamic
+  int cluster_blocks = 1;  // along x, as the PTX itself requires
+  Fingerprint key;         // of all the above
+};
+
+// 8 bytes.
+struct AddressArgument {
+  BufferId buffer;
+};
+
+// 4 or 8 bytes.
+struct IntegerArgument {
+  Dim value;
+  int bytes;
+};
+
+// 8 bytes: division_magic(divisor).
+struct DivisorArgument {
+  Dim divisor;
+};
+
+// 128 bytes, aligned to 64: a CUtensorMap without interleave that fills with zeros. Innermost dimension first.
+struct TensorMapArgument {
+  BufferId buffer;
+  Dim byte_offset;
+  DType type;
+  Shape sizes;
+  Shape byte_strides;    // of all dimensions but the innermost
+  std::vector<int> box;  // for im2col: channels, then pixels
+  std::vector<int> element_strides;
+  int swizzle_bytes = 0;  // 0, 32, 64 or 128
+  bool im2col = false;
+  Shape lower_corner;  // for im2col
+  Shape upper_corner;
+};
+
+using Argument = std::variant<AddressArgument, IntegerArgument, DivisorArgument, TensorMapArgument>;
+
+// A multiplier m in the low half and a shift s in the high half, such that n / divisor == (mul_hi(n, m) + n) >> s for
+// every n below 2^31.
+uint64_t division_magic(int64_t divisor);
+
+struct Launch {
+  int kernel = 0;
+  std::array<Dim, 3> grid{1, 1, 1};  // with a zero in it, the launch is skipped
+  std::vector<Argument> arguments;
+  std::vector<BufferId> reads;
+  std::vector<BufferId> writes;
+};
+
+}  // namespace kiln

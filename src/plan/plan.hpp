@@ -1,0 +1,47 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "graph/graph.hpp"
+#include "kernels/launch.hpp"
+
+namespace kiln {
+
+// The launches of one fused group.
+struct Step {
+  std::vector<Launch> launches;
+  std::string origins;  // the ONNX nodes that it computes
+
+  // Steps with the same `problem` are interchangeable for tuning, in any model.
+  Fingerprint problem;
+  std::string tactic;
+  int tactic_count = 1;
+  std::vector<std::pair<BufferId, DType>> operands;  // in an order that does not depend on the tactic
+  std::vector<std::pair<BufferId, DType>> results;
+};
+
+// Copies `count` I64 elements to the host, as the values of consecutive symbols.
+struct SymbolRead {
+  BufferId buffer;
+  int first_symbol;
+  int count;
+};
+
+// Steps that run without the host. They, and the buffers that they use, depend only on symbols known before the stage.
+struct Stage {
+  std::vector<Step> steps;
+  std::vector<SymbolRead> reads;  // after the steps
+};
+
+// How to run a graph. Symbols, requirements, faults, guards and the outputs' shapes are the graph's.
+// If the target has dependent launch, every kernel waits for its predecessor by itself, and may be launched early.
+struct Plan {
+  std::vector<Kernel> kernels;  // all different
+  std::vector<Buffer> buffers;
+  std::vector<Stage> stages;
+  // The plan indexes with 32 bits, and is valid only while each of these is below 2^31.
+  std::vector<Dim> narrow_sizes;
+};
+
+}  // namespace kiln

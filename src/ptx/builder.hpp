@@ -1,0 +1,153 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <initializer_list>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "target/target.hpp"
+
+// The staged builder: calling these functions appends instructions to the kernel that the thread is building. Host
+// loops unroll, constants fold, and an expression that was already computed in an enclosing scope is reused.
+namespace kiln::ptx {
+
+// Integers narrower than 32 bits live extended in 32, and pairs of 16-bit floats in a U32.
+enum class Type : uint8_t { Pred, B16, I32, U32, I64, U64, F32, F64 };
+
+int bits_of(Type type);
+bool is_float(Type type);
+bool is_signed(Type type);
+
+// An immutable register or a constant. A C++ literal takes the type of the value that it is combined with.
+class Value {
+ public:
+  Value() = default;
+  Value(bool literal);
+  Value(int literal);
+  Value(unsigned literal);
+  Value(int64_t literal);
+  Value(float literal);
+  Value(double literal);
+
+  static Value integer(Type type, int64_t value);
+  static Value real(Type type, double value);
+  static Value in_register(Type type, int number);
+
+  bool exists() const { return kind_ != Kind::None; }
+  bool is_constant() const { return kind_ == Kind::Constant || kind_ == Kind::Literal; }
+  bool is_literal() const { return kind_ == Kind::Literal; }
+  bool is(int64_t value) const { return is_constant() && !is_float(type_) && integer_ == value; }
+  Type type() const { return type_; }
+  int64_t integer() const { return integer_; }  // of a constant
+  double real() const { return real_; }
+  std::string text() const;
+
+ private:
+  enum class Kind : uint8_t { None, Literal, Constant, Register };
+  Kind kind_ = Kind::None;
+  Type type_ = Type::I32;
+  int64_t integer_ = 0;  // or the register's number
+  double real_ = 0;
+};
+
+using Values = std::vector<Value>;
+
+// A register that can be assigned: for what a loop carries or a branch decides. Copies name the same register.
+class Variable {
+ public:
+  explicit Variable(const Value& initial);
+  Value get() const;  // what it holds now
+  void set(const Value& value) const;
+  const Value& storage() const { return register_; }  // for instructions that update it in place
+
+ private:
+  Value register_;
+};
+
+// Collects one kernel. While it lives, it is the kernel that its thread builds.
+class Builder {
+ public:
+  explicit Builder(const Target& target);
+  ~Builder();
+  Builder(const Builder&) = delete;
+  Builder& operator=(const Builder&) = delete;
+
+  // Parameters are declared in the order of the calls and read at the kernel's start, so they are valid in any scope.
+  Value parameter(Type type);
+  Value tensor_map_parameter();  // its generic address
+
+  struct Header {
+    std::string name;
+    int threads;
+    int min_blocks_per_processor = 1;  // caps the registers
+    int cluster_blocks = 1;
+  };
+  std::string finish(const Header& header);
+
+  struct State;
+
+ private:
+  std::unique_ptr<State> state_;
+};
+
+const Target& target();
+
+// Arithmetic. Float operations may be contracted into fma; `/` and `%` on integers truncate, and `/` on floats is
+// exact.
+Value operator+(const Value& a, const Value& b);
+Value operator-(const Value& a, const Value& b);
+Value operator*(const Value& a, const Value& b);
+Value operator/(const Value& a, const Value& b);
+Value operator%(const Value& a, const Value& b);
+Value operator-(const Value& x);
+Value operator&(const Value& a, const Value& b);  // these four also serve predicates
+Value operator|(const Value& a, const Value& b);
+Value operator^(const Value& a, const Value& b);
+Value operator~(const Value& x);
+Value operator<<(const Value& x, const Value& count);
+Value operator>>(const Value& x, const Value& count);  // arithmetic for signed types
+Value operator==(const Value& a, const Value& b);
+Value operator!=(const Value& a, const Value& b);  // the only comparison that is true for NaN
+Value operator<(const Value& a, const Value& b);
+Value operator<=(const Value& a, const Value& b);
+Value operator>(const Value& a, const Value& b);
+Value operator>=(const Value& a, const Value& b);
+Value min(const Value& a, const Value& b);  // ignores a NaN operand
+Value max(const Value& a, const Value& b);
+Value abs(const Value& x);
+Value fma(const Value& a, const Value& b, const Value& c);  // a * b + c, rounded once; integers too
+Value mul_hi(const Value& a, const Value& b);
+Value mul_wide(const Value& a, const Value& b);  // 32 by 32 to 64 bits
+Value select(const Value& condition, const Value& if_true, const Value& if_false);
+Value convert(const Value& x, Type type);  // by value; float to integer truncates and saturates
+Value bitcast(const Value& x, Type type);
+Value join_halves(const Value& low, const Value& high);  // two B16 to a U32, or two 32-bit values to a U64
+Value low_half(const Value& x);
+Value high_half(const Value& x);
+
+// Control flow. Values made inside a body must not be used after it.
+using Body = std::function<void()>;
+void if_then(const Value& condition, const Body& body);
+void if_else(const Value& condition, const Body& if_true, const Body& if_false);
+void do_while(const std::function<Value()>& body);  // repeats while the body gives true
+void for_range(const Value& begin, const Value& end, const Value& step, const std::function<void(const Value&)>& body);
+void exit_if(const Value& condition);
+void comment(std::string_view text);
+
+// Raw instructions, for the vocabulary in this folder. Generators use that vocabulary instead.
+Value new_register(Type type);
+Value to_register(const Value& value);
+// `opcode result, operands...` for an instruction whose result depends on its operands alone.
+Value pure(std::string_view opcode, Type result, std::initializer_list<Value> operands);
+// Reads a special register or a symbol's address, once, at the kernel's start.
+Value special(std::string_view name, Type type);
+// Any instruction, without its semicolon; it runs where `guard` is true.
+void emit(std::string_view instruction, const Value& guard = true);
+std::string braces(std::span<const Value> values);  // "{a, b}"
+inline std::string format_as(const Value& value) { return value.text(); }
+
+}  // namespace kiln::ptx
