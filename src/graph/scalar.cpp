@@ -35,7 +35,7 @@ Scalar rounded(DType type, double value) {
 }
 
 [[noreturn]] void undefined_for(Op op, DType type) {
-  fail(ErrorKind::Internal, "{} is not defined for {}", name_of(op), type);
+  fail(ErrorKind::Internal, "{} is not defined for {}", name_of(op), name_of(type));
 }
 
 double real_function(Op op, double x) {
