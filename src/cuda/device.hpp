@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cuda/driver.hpp"
+#include "target/target.hpp"
+
+namespace kiln {
+
+struct Device {
+  int ordinal = 0;  // CUDA's
+  CUdevice handle = 0;
+  std::string name;
+  int compute_capability = 0;  // 10 * major + minor
+  int64_t memory_bytes = 0;
+  std::string pci_address;       // such as "0000:01:00.0", in lower case
+  std::optional<uint64_t> luid;  // on Windows
+  bool has_memory_pools = false;
+  Target target;
+};
+
+struct DeviceList {
+  std::vector<Device> usable;
+  std::string why_none;  // one sentence, if `usable` is empty
+};
+
+// Asks the driver, once. Creates no context, and reports a missing driver through `why_none`.
+const DeviceList& devices();
+
+// The device's target, held to an older compute capability and to less shared memory a block. Zero sets no limit.
+Target limited_target(const Device& device, int compute_capability, int64_t shared_bytes);
+
+}  // namespace kiln
