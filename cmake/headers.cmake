@@ -1,8 +1,23 @@
 # Kiln's dependencies are headers only: ONNX Runtime's, cuda.h, fmt and xxHash.
-set(KILN_HEADERS_DIR "" CACHE PATH "Prefix that holds the dependencies' headers")
+set(KILN_HEADERS_DIR "$ENV{KILN_HEADERS_DIR}" CACHE PATH "Prefix that holds the dependencies' headers; empty to fetch them")
+
+set(headers_prefix ${KILN_HEADERS_DIR})
+if(NOT headers_prefix)
+  set(fetch_script ${PROJECT_SOURCE_DIR}/tools/fetch_headers.py)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${fetch_script})
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
+  execute_process(COMMAND ${Python_EXECUTABLE} ${fetch_script}
+    OUTPUT_VARIABLE headers_prefix OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE fetch_failed)
+  if(fetch_failed)
+    message(FATAL_ERROR "Could not fetch the dependencies' headers (see above). "
+      "To build offline, set KILN_HEADERS_DIR to a prefix that holds the packages listed in ${fetch_script}.")
+  endif()
+elseif(NOT EXISTS ${headers_prefix}/include/onnxruntime/core/session/onnxruntime_c_api.h)
+  message(FATAL_ERROR "KILN_HEADERS_DIR is '${headers_prefix}', which has no ONNX Runtime headers under include/.")
+endif()
 
 add_library(kiln_headers INTERFACE)
 target_include_directories(kiln_headers SYSTEM INTERFACE
-  ${KILN_HEADERS_DIR}/include
-  ${KILN_HEADERS_DIR}/include/onnxruntime/core/session
-  ${KILN_HEADERS_DIR}/targets/x86_64-linux/include)
+  ${headers_prefix}/include
+  ${headers_prefix}/include/onnxruntime/core/session
+  ${headers_prefix}/targets/x86_64-linux/include)

@@ -1,0 +1,1 @@
+"""Benchmarks: `python -m bench.models` for whole models, `python -m bench.kernels` for single operators."""

@@ -1,0 +1,127 @@
+"""Checks and times one ONNX file through ONNX Runtime, in a process that never loads PyTorch."""
+
+import argparse
+import importlib.util
+import json
+import os
+import sys
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from bench.jobs import JobError, Turns, run_job
+from bench.measure import Array, Launch, Result, median_milliseconds, relative_error
+from bench.options import ROOT, Variant
+
+_NVIDIA = 0x10DE
+_PROFILED_RUNS = 3
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    model: Path
+    data: Path  # An .npz file: the model's inputs by name, and its one output as "expected".
+    tolerance: float
+
+
+class _BoundSession:
+    """A session whose inputs and output stay on its device."""
+
+    def __init__(self, model: Path, data: dict[str, Array], provider_options: dict[str, str], on_cpu: bool) -> None:
+        import onnxruntime as ort
+
+        if on_cpu:
+            session = ort.InferenceSession(model, providers=["CPUExecutionProvider"])
+            place = ort.OrtValue.ortvalue_from_numpy
+        else:
+            if importlib.util.find_spec("onnxruntime_ep_kiln") is None:
+                sys.path.append(str(ROOT / "build" / "python"))
+            import onnxruntime_ep_kiln
+
+            session_options = ort.SessionOptions()
+            session_options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+            session_options.intra_op_num_threads = 1  # Idle workers would spin while others are timed.
+            session = onnxruntime_ep_kiln.create_session(model, provider_options, session_options)
+            device_id = int(provider_options.get("device_id", 0))
+            place = partial(ort.OrtValue.ortvalue_from_numpy, device_type="gpu", device_id=device_id, vendor_id=_NVIDIA)
+
+        (output,) = session.get_outputs()
+        self._expected = data["expected"]
+        dtype = np.float16 if output.type == "tensor(float16)" else np.float32
+        self._poison = np.full(self._expected.shape, np.nan, dtype)
+        self._inputs = {value.name: place(data[value.name]) for value in session.get_inputs()}
+        self._output = place(self._poison.copy())
+        binding = session.io_binding()
+        for name, value in self._inputs.items():
+            binding.bind_ortvalue_input(name, value)
+        binding.bind_ortvalue_output(output.name, self._output)
+        self.run = partial(session.run_with_iobinding, binding)
+
+    def poison_output(self) -> None:
+        self._output.update_inplace(self._poison)
+
+    def error(self) -> float:
+        return relative_error(self._output.numpy(), self._expected)
+
+
+def last_run(trace: Path, runs: int) -> list[Launch]:
+    """The launches of the last of several equal runs in a Chrome trace."""
+    content = json.loads(trace.read_text())
+    events = content["traceEvents"] if isinstance(content, dict) else content
+    launches = [Launch(event["name"], event["dur"], event.get("args", {})) for event in events if event["ph"] == "X"]
+    if len(launches) % runs:
+        raise ValueError(f"{trace} holds {len(launches)} launches, which cannot be {runs} equal runs")
+    return launches[-(len(launches) // runs) :]
+
+
+def _measure(task: Task, variant: Variant, options: argparse.Namespace, turns: Turns) -> Result:
+    import onnxruntime  # noqa: F401 (so that importing it does not count as start-up)
+
+    data = dict(np.load(task.data))
+    if options.alone:
+        turns.monopolise()
+    start = time.perf_counter()
+    session = _BoundSession(task.model, data, variant.provider_options, options.cpu)
+    session.run()
+    startup_s = time.perf_counter() - start
+    first_error = session.error()
+
+    # Profiling turns CUDA graphs off, so it needs a session of its own.
+    trace = options.results / f"{task.name}.{variant.name}.trace.json"
+    profiled = None
+    if options.profile:
+        tracing = {"nv_enable_profiling": "1", "nv_profiling_output_file": str(trace)}
+        profiled = _BoundSession(task.model, data, variant.provider_options | tracing, options.cpu)
+        profiled.run()
+
+    simulated = bool(os.environ.get("KILN_SIMULATE")) and not options.cpu
+    milliseconds = None
+    if not simulated:
+        turns.monopolise()
+        milliseconds = median_milliseconds(session.run)
+    if profiled:
+        for _ in range(_PROFILED_RUNS - 1):
+            profiled.run()
+
+    # Repeated runs take another path than the first, so the output is checked again.
+    turns.share()
+    session.poison_output()
+    session.run()
+    result = Result.checked(milliseconds, max(first_error, session.error()), task.tolerance)
+    result.startup_s = None if simulated else startup_s
+    if profiled:
+        del profiled
+        result.launches = last_run(trace, _PROFILED_RUNS)
+    return result
+
+
+def measure(task: Task, variant: Variant, options: argparse.Namespace) -> Result:
+    log = options.results / f"{task.name}.{variant.name}.log"
+    try:
+        return run_job(partial(_measure, task, variant, options), log, options.timeout, variant.environment)
+    except JobError as error:
+        return Result(failure=str(error))

@@ -1,0 +1,59 @@
+"""What is measured, in the same way for Kiln and for its peers."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+@dataclass
+class Launch:
+    kernel: str
+    microseconds: float
+    details: dict[str, Any]
+
+
+@dataclass
+class Result:
+    milliseconds: float | None = None  # Absent after a failure, and on the simulated driver.
+    error: float | None = None
+    startup_s: float | None = None
+    failure: str | None = None
+    launches: list[Launch] = field(default_factory=list)
+
+    @classmethod
+    def checked(cls, milliseconds: float | None, error: float, tolerance: float) -> "Result":
+        """A time counts only with a right answer."""
+        if error <= tolerance:
+            return cls(milliseconds, error)
+        return cls(error=error, failure=f"wrong output: the error is {error:.3g}, and {tolerance:g} is allowed")
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    """The largest difference in any element, in units of the expected values' root mean square."""
+    if actual.shape != expected.shape:
+        raise ValueError(f"the output has shape {actual.shape}, but should have {expected.shape}")
+    largest = float(np.abs(actual.astype(np.float32) - expected).max())
+    error = largest / math.sqrt(np.square(expected).mean(dtype=np.float64))
+    return math.inf if math.isnan(error) else error
+
+
+def _durations(call: Callable[[], object], seconds: float, least_calls: int) -> list[float]:
+    durations: list[float] = []
+    end = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < end or len(durations) < least_calls:
+        call()
+        durations.append(time.perf_counter() - start)
+    return durations
+
+
+def median_milliseconds(call_and_wait: Callable[[], object]) -> float:
+    _durations(call_and_wait, 0.05, 3)  # Brings the GPU's clocks up.
+    return 1e3 * statistics.median(_durations(call_and_wait, 0.15, 9))

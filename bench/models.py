@@ -1,0 +1,185 @@
+"""Exports the benchmark models, checks Kiln's outputs against fp32 PyTorch, and times Kiln beside its peers."""
+
+import argparse
+import hashlib
+import os
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from bench import kiln
+from bench.jobs import JobError, Turns, run_job
+from bench.measure import Result, relative_error
+from bench.options import PEERS, ROOT, make_parser, parse
+from bench.report import Report, format_table
+
+# Each lies above fp16's rounding error and below the effect of zeroing any one layer, which --audit measures.
+TOLERANCES = {
+    "resnet50": 0.15,
+    "resnet50-b32": 0.15,
+    "efficientnet-b0": 0.035,
+    "vit-base": 0.04,
+    "minilm": 0.07,
+    "bert-base": 0.07,
+    "bert-base-b8": 0.07,
+    "whisper-encoder": 0.07,
+    "upscaler": 0.08,
+    "latent-decoder": 0.08,
+}
+_PYTORCH_TIMEOUT_S = 400
+
+# The jobs import PyTorch themselves: every process loads this module, and Kiln's must start quickly.
+
+
+def _export(name: str, path: Path, _turns: Turns) -> None:
+    import torch
+
+    from bench import zoo
+
+    torch.onnx.export(zoo.build(name), (zoo.fresh_input(name),), path, input_names=["input"], external_data=True)
+
+
+def _write_reference(name: str, path: Path, _turns: Turns) -> str:
+    os.nice(5)  # Exporting takes longer, so it gets the cores first.
+    from bench import pytorch, zoo
+
+    sample = zoo.fresh_input(name)
+    expected = pytorch.reference(zoo.build(name).to(pytorch.device()).float(), [sample])
+    np.savez(path, input=sample.numpy(), expected=expected)
+    return pytorch.describe_machine()
+
+
+def _measure_peer(name: str, peer: str, turns: Turns) -> Result:
+    import torch
+
+    from bench import pytorch, zoo
+
+    model, sample = zoo.build(name).cuda(), zoo.fresh_input(name).cuda()
+    expected = pytorch.reference(model.float(), [sample])
+    model.half().to(memory_format=torch.channels_last)
+    if sample.dim() == 4:
+        sample = sample.contiguous(memory_format=torch.channels_last)
+    start = time.perf_counter()
+    replay = pytorch.Replay(torch.compile(model) if peer == "compiler" else model, [sample])
+    startup_s = time.perf_counter() - start
+    turns.monopolise()
+    result = replay.measure(expected, TOLERANCES[name])
+    result.startup_s = startup_s
+    return result
+
+
+def _weakest_layer(name: str, _turns: Turns) -> tuple[float, str]:
+    """The least error that zeroing one layer's weight causes, and that layer."""
+    from bench import pytorch, zoo
+
+    model, sample = zoo.build(name).to(pytorch.device()).float(), zoo.fresh_input(name)
+    expected = pytorch.reference(model, [sample])
+    errors = []
+    for path, parameter in model.named_parameters():
+        if path.endswith("weight"):
+            original, parameter.data = parameter.data, parameter.data * 0
+            errors.append((relative_error(pytorch.reference(model, [sample]), expected), path))
+            parameter.data = original
+    return min(errors)
+
+
+def _exported(name: str, options: argparse.Namespace, report: Report) -> Path:
+    folder: Path = options.cache / name
+    model, stamp = folder / "model.onnx", folder / "source.sha256"
+    source = hashlib.sha256(Path(__file__).with_name("zoo.py").read_bytes()).hexdigest()
+    if not (model.exists() and stamp.exists() and stamp.read_text() == source):
+        folder.mkdir(parents=True, exist_ok=True)
+        stamp.unlink(missing_ok=True)
+        log = options.results / f"{name}.export.log"
+        run_job(partial(_export, name, model), log, _PYTORCH_TIMEOUT_S, {"CUDA_VISIBLE_DEVICES": ""})
+        stamp.write_text(source)
+        report.progress(f"exported {name}")
+    return model
+
+
+def _run_kiln(name: str, options: argparse.Namespace, report: Report) -> None:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(options.variants)) as pool:
+        data, log = Path(folder) / "data.npz", options.results / f"{name}.reference.log"
+        reference = pool.submit(run_job, partial(_write_reference, name, data), log, _PYTORCH_TIMEOUT_S)
+        try:
+            task = kiln.Task(name, _exported(name, options, report), data, TOLERANCES[name])
+            report.machine = reference.result()
+        except JobError as error:
+            report.fail(name, f"PyTorch could not export or run the model: {error}")
+            return
+        results = pool.map(lambda variant: kiln.measure(task, variant, options), options.variants)
+        for variant, result in zip(options.variants, results):
+            report.add(name, variant.name, result)
+
+
+def _run_peer(name: str, peer: str, options: argparse.Namespace, report: Report) -> None:
+    log = options.results / f"{name}.{peer}.log"
+    # Inductor would start a worker a core for every model.
+    environment = {"TORCHINDUCTOR_COMPILE_THREADS": str(max(2, 2 * (os.cpu_count() or 1) // len(options.names)))}
+    try:
+        result = run_job(partial(_measure_peer, name, peer), log, _PYTORCH_TIMEOUT_S, environment)
+    except JobError as error:
+        result = Result(failure=str(error))
+    report.add(name, peer, result)
+
+
+def _audit(options: argparse.Namespace, pool: ThreadPoolExecutor) -> int:
+    def weakest(name: str) -> tuple[float, str]:
+        return run_job(partial(_weakest_layer, name), options.results / f"{name}.audit.log", _PYTORCH_TIMEOUT_S)
+
+    rows = [["", "tolerance", "least error", "from zeroing", "caught"]]
+    for name, (error, layer) in zip(options.names, pool.map(weakest, options.names)):
+        rows.append([name, f"{TOLERANCES[name]:g}", f"{error:.4f}", layer, "yes" if error > TOLERANCES[name] else "NO"])
+    print(format_table(rows))
+    return int(any(row[-1] == "NO" for row in rows))
+
+
+def _parse_peers(text: str) -> list[str]:
+    peers = list(dict.fromkeys(text.lower().replace(",", " ").split()))
+    if not set(peers) <= set(PEERS):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a list of: {', '.join(PEERS)}")
+    return peers
+
+
+def main() -> int:
+    parser = make_parser("models", __doc__)
+    parser.add_argument(
+        "--peers",
+        type=_parse_peers,
+        default=[],
+        metavar="libraries,compiler",
+        help="also time eager PyTorch (cuBLAS and cuDNN) or Inductor, each as one CUDA graph",
+    )
+    parser.add_argument(
+        "--cache", type=Path, default=ROOT / "build" / "models", metavar="FOLDER", help="for the exported models"
+    )
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--export-only", action="store_true", help="stop after exporting")
+    mode.add_argument("--audit", action="store_true", help="only test that zeroing any one layer fails the check")
+    options = parse(parser, TOLERANCES)
+    report = Report(options, options.peers)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool, ThreadPoolExecutor(2 * (os.cpu_count() or 1)) as peer_pool:
+        if options.audit:
+            return _audit(options, pool)
+        if options.export_only:
+            print(*pool.map(lambda name: _exported(name, options, report), options.names), sep="\n")
+            return 0
+        work = [pool.submit(_run_kiln, name, options, report) for name in options.names]
+        for peer in options.peers:
+            work += [peer_pool.submit(_run_peer, name, peer, options, report) for name in options.names]
+        for future in work:
+            future.result()
+    return report.finish("start s", lambda _, result: "-" if result.startup_s is None else f"{result.startup_s:.1f}")
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except JobError as failure:
+        sys.exit(str(failure))

@@ -1,0 +1,55 @@
+"""PyTorch's two roles: the fp32 reference, and the peer that calls cuBLAS and cuDNN."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from bench.measure import Array, Result, median_milliseconds, relative_error
+
+Function = Callable[..., Tensor]
+
+
+def device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def describe_machine() -> str:
+    return f"{torch.cuda.get_device_name() if torch.cuda.is_available() else 'no GPU'}, PyTorch {torch.__version__}"
+
+
+@torch.no_grad()
+def reference(function: Function, inputs: Sequence[Tensor]) -> Array:
+    """The result in true fp32, of a function whose own weights are fp32 and on `device()`."""
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = False
+    widened = [tensor.to(device(), torch.float32 if tensor.is_floating_point() else None) for tensor in inputs]
+    return function(*widened).contiguous().cpu().numpy()
+
+
+class Replay:
+    """A function captured as one CUDA graph, so that Python's overhead does not count against it."""
+
+    @torch.no_grad()
+    def __init__(self, function: Function, inputs: Sequence[Tensor]) -> None:
+        torch.backends.cudnn.benchmark = True
+        self._captured = (function, inputs)  # The graph holds only the addresses of their memory.
+        self._stream = torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            for _ in range(3):
+                function(*inputs)
+        torch.cuda.synchronize()
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph, stream=self._stream):
+            self._output = function(*inputs)
+
+    def _run(self) -> None:
+        self._graph.replay()
+        self._stream.synchronize()
+
+    def measure(self, expected: Array, tolerance: float) -> Result:
+        with torch.cuda.stream(self._stream):
+            milliseconds = median_milliseconds(self._run)
+        return Result.checked(milliseconds, relative_error(self._output.cpu().numpy(), expected), tolerance)

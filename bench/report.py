@@ -1,0 +1,105 @@
+"""Collects results and prints them as tables."""
+
+import argparse
+import json
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+
+from bench.measure import Launch, Result
+
+_KERNELS_PRINTED = 6
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
+    """Aligns the first column left and the others right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
+    )
+
+
+def time_by_kernel(launches: Sequence[Launch]) -> list[str]:
+    """One line a kernel, the costliest first."""
+    groups = defaultdict(list)
+    for launch in launches:
+        groups[launch.kernel].append(launch)
+    totals = {kernel: sum(launch.microseconds for launch in group) for kernel, group in groups.items()}
+    return [
+        f"{total:9.1f} us {len(groups[kernel]):3}x {kernel} {groups[kernel][0].details.get('tactic', '')}".rstrip()
+        for kernel, total in sorted(totals.items(), key=lambda item: -item[1])
+    ]
+
+
+def _number(value: float | None, pattern: str) -> str:
+    return "-" if value is None else format(value, pattern)
+
+
+class Report:
+    def __init__(self, options: argparse.Namespace, peers: Sequence[str]) -> None:
+        self._options = options
+        self._variants = [variant.name for variant in options.variants]
+        self._columns = [*self._variants, *peers]
+        self._results: dict[str, dict[str, Result]] = {name: {} for name in options.names}
+        self._start = time.perf_counter()
+        self.machine = "unknown machine"
+
+    def progress(self, text: str) -> None:
+        print(f"[{time.perf_counter() - self._start:3.0f} s] {text}\n", end="", flush=True)
+
+    def add(self, name: str, column: str, result: Result) -> None:
+        self._results[name][column] = result
+        # Written as results arrive, so that an interrupted run still leaves them.
+        with (self._options.results / "progress.txt").open("a") as progress:
+            progress.write(f"{name} {column}: {result.failure or _number(result.milliseconds, '.4f')}\n")
+
+    def fail(self, name: str, failure: str) -> None:
+        for variant in self._variants:
+            self.add(name, variant, Result(failure=failure))
+
+    def finish(self, note_heading: str, note: Callable[[str, Result], str]) -> int:
+        """Prints everything, the main table last, and returns the exit status. `note` fills a third column."""
+        if self._options.json:
+            results = {name: {key: asdict(cell) for key, cell in row.items()} for name, row in self._results.items()}
+            self._options.json.write_text(json.dumps({"machine": self.machine, "results": results}, indent=1))
+        if self._options.profile:
+            self._print_profiles()
+        for name, row in self._results.items():
+            for column in self._columns:
+                if failure := row[column].failure:
+                    print(f"FAILED {name} {column}: {' '.join(failure.split())[:400]}")
+        self.progress(f"{self.machine}. Median ms; err is the worst element's error over the reference's RMS.")
+        print(format_table(self._rows(note_heading, note)))
+        return int(any(row[variant].failure for row in self._results.values() for variant in self._variants))
+
+    def _rows(self, note_heading: str, note: Callable[[str, Result], str]) -> list[list[str]]:
+        rows = [["", *(heading for column in self._columns for heading in (column, "err", note_heading))]]
+        for name, row in self._results.items():
+            rows.append([name])
+            for result in map(row.__getitem__, self._columns):
+                untimed = "FAILED" if result.failure else "simulated"
+                cell = untimed if result.milliseconds is None else f"{result.milliseconds:.4f}"
+                rows[-1] += [cell, _number(result.error, ".4f"), note(name, result)]
+
+        # Means are comparable only over the same rows.
+        times = [[row[column].milliseconds or 0.0 for column in self._columns] for row in self._results.values()]
+        if complete := [row for row in times if all(row)]:
+            means = map(statistics.geometric_mean, zip(*complete))
+            rows.append([f"geomean of {len(complete)}", *(cell for mean in means for cell in (f"{mean:.4f}", "", ""))])
+        return rows
+
+    def _print_profiles(self) -> None:
+        full = []
+        for name, row in self._results.items():
+            for variant in self._variants:
+                if launches := row[variant].launches:
+                    total = sum(launch.microseconds for launch in launches)
+                    lines = [f"{name} {variant}: {len(launches)} launches, {total:.1f} us", *time_by_kernel(launches)]
+                    print("\n".join(line[:110] for line in lines[: 1 + _KERNELS_PRINTED]))
+                    in_order = [f"{each.microseconds:9.1f} us {each.kernel} {each.details}" for each in launches]
+                    full += [*lines, "in launch order:", *in_order, ""]
+        path = self._options.results / "profile.txt"
+        path.write_text("\n".join(full))
+        print(f"The full profiles are in {path}")

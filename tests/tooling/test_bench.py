@@ -1,0 +1,130 @@
+import argparse
+import json
+import math
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pytest
+
+from bench import kiln
+from bench.jobs import JobError, run_job
+from bench.measure import Result, relative_error
+from bench.operators import matmul
+from bench.options import Variant, parse_variant, select
+from bench.report import Report, time_by_kernel
+
+NAMES = ["resnet50", "resnet50-b32", "bert-base", "minilm"]
+
+
+@pytest.mark.parametrize(
+    ("filters", "expected"),
+    [
+        ([], NAMES),
+        (["resnet50"], ["resnet50"]),
+        (["ResNet"], ["resnet50", "resnet50-b32"]),
+        (["minilm,", "bert"], ["bert-base", "minilm"]),
+        (["r*32"], ["resnet50-b32"]),
+    ],
+)
+def test_filters(filters, expected):
+    assert select(NAMES, filters) == expected
+
+
+def test_a_filter_that_matches_nothing_lists_the_names():
+    with pytest.raises(ValueError, match="'vgg' matches none of: resnet50, "):
+        select(NAMES, ["minilm", "vgg"])
+
+
+def test_a_variant_separates_options_from_environment():
+    assert parse_variant("rtx: nv_op_types_to_exclude=Add,Mul, KILN_CACHE_DIR=c:/x,kiln_specialize=none") == Variant(
+        "rtx", {"kiln_specialize": "none", "nv_op_types_to_exclude": "Add,Mul"}, {"KILN_CACHE_DIR": "c:/x"}
+    )
+    assert parse_variant("plain").provider_options == {"kiln_specialize": "eager"}
+
+
+@pytest.mark.parametrize("text", ["", "nv_target_sm=sm86", "rtx:sm86", "libraries"])
+def test_bad_variants(text):
+    with pytest.raises(argparse.ArgumentTypeError):
+        parse_variant(text)
+
+
+def test_one_wrong_element_sets_the_error():
+    expected = np.full(1000, 2, np.float32)
+    actual = expected.astype(np.float16)
+    actual[999] = 3
+    assert relative_error(actual, expected) == 0.5
+    actual[0] = np.nan
+    assert relative_error(actual, expected) == math.inf
+    with pytest.raises(ValueError, match="shape"):
+        relative_error(actual[None], expected)
+
+
+def exit_abruptly(turns):
+    os._exit(7)
+
+
+def hang(turns):
+    time.sleep(60)
+
+
+def complain(turns):
+    raise KeyError(os.environ["COMPLAINT"])
+
+
+@pytest.mark.parametrize(
+    ("job", "message"), [(exit_abruptly, "exit code 7"), (hang, "within 1 s"), (complain, "KeyError: 'too hot'")]
+)
+def test_a_failed_job_gives_its_cause(tmp_path, job, message):
+    with pytest.raises(JobError, match=message):
+        run_job(job, tmp_path / "log", 1, {"COMPLAINT": "too hot"})
+
+
+def hold_the_machine(turns):
+    turns.monopolise()
+    start = time.monotonic()
+    time.sleep(0.5)
+    return start, time.monotonic()
+
+
+def test_timed_phases_never_overlap(tmp_path):
+    with ThreadPoolExecutor(3) as pool:
+        spans = sorted(pool.map(partial(run_job, hold_the_machine, timeout_s=30), [tmp_path / log for log in "abc"]))
+    assert spans[0][1] <= spans[1][0] and spans[1][1] <= spans[2][0]
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_only_a_right_output_is_timed(tmp_path, offset):
+    random = np.random.default_rng(0)
+    x, w = (random.standard_normal(shape).astype(np.float16) for shape in [(4, 16), (8, 16)])
+    expected = x.astype(np.float32) @ w.astype(np.float32).T
+    expected[3, 7] += offset
+    task = kiln.Task("matmul", tmp_path / "model.onnx", tmp_path / "data.npz", 0.01)
+    matmul(4, 8, 16).save(task.model, {"w": w}, expected.shape)
+    np.savez(task.data, x=x, expected=expected)
+    options = argparse.Namespace(results=tmp_path, timeout=60, cpu=True, alone=False, profile=False)
+    result = kiln.measure(task, Variant("cpu"), options)
+    if offset:
+        assert result.milliseconds is None and "wrong output" in result.failure
+    else:
+        assert result.failure is None and result.milliseconds > 0
+
+
+def test_a_profile_sums_the_last_run_by_kernel(tmp_path):
+    launches = [("map", 90), ("matmul", 90), ("map", 90), ("map", 1), ("matmul", 5), ("map", 2)]
+    events = [{"ph": "M"}, *({"ph": "X", "name": name, "dur": duration} for name, duration in launches)]
+    (tmp_path / "trace").write_text(json.dumps({"traceEvents": events}))
+    lines = time_by_kernel(kiln.last_run(tmp_path / "trace", runs=2))
+    assert [" ".join(line.split()) for line in lines] == ["5.0 us 1x matmul", "3.0 us 2x map"]
+
+
+def test_means_leave_out_a_row_that_failed_anywhere(tmp_path, capsys):
+    options = argparse.Namespace(variants=[Variant("kiln")], names="abc", results=tmp_path, json=None, profile=False)
+    report = Report(options, ["libraries"])
+    for name, milliseconds, error in [("a", 1.0, 0.0), ("b", 4.0, 0.0), ("c", 100.0, 0.5)]:
+        report.add(name, "kiln", Result.checked(milliseconds, error, tolerance=0.1))
+        report.add(name, "libraries", Result(2 * milliseconds, 0.0))
+    assert report.finish("", lambda *_: "") == 1
+    assert capsys.readouterr().out.splitlines()[-1].split() == ["geomean", "of", "2", "2.0000", "4.0000"]

@@ -1,0 +1,41 @@
+import pytest
+
+from tools.check_layers import violations
+from tools.tidy import fingerprint
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("file", "header", "complaint"),
+    [
+        ("src/plan/a.cpp", '"base/half.hpp"', None),
+        ("src/provider/a.cpp", "<onnxruntime_c_api.h>", None),
+        ("src/runtime/a.cpp", '"cuda/driver.hpp"', None),
+        ("tests/unit/base/a.cpp", '"cuda/driver.hpp"', None),
+        ("src/plan/a.cpp", '"cuda/driver.hpp"', "src/plan may not use src/cuda"),
+        ("src/plan/a.hpp", '"../cuda/driver.hpp"', "src/plan may not use src/cuda"),
+        ("src/kernels/a.cpp", "<cuda.h>", "may not use the CUDA driver"),
+        ("src/runtime/a.cpp", '"onnxruntime_c_api.h"', "may not use ONNX Runtime"),
+        ("sim/a.cpp", '"base/half.hpp"', "sim may not use src/base"),
+        ("src/extras/a.cpp", "<vector>", "src/extras is not in the table"),
+    ],
+)
+def test_layers(tmp_path, file, header, complaint):
+    write(tmp_path, {"src/base/half.hpp": "", "src/cuda/driver.hpp": "", file: f"#include {header}\n"})
+    assert [complaint in line for line in violations(tmp_path)] == ([True] if complaint else [])
+
+
+def test_lint_is_repeated_when_an_indirect_header_or_a_setting_changes(tmp_path):
+    write(tmp_path, {"src/a.cpp": '#include "b.hpp"', "src/b.hpp": '#include "c.hpp"', "src/c.hpp": '#include "b.hpp"'})
+    file = tmp_path / "src/a.cpp"
+    before = fingerprint(file, tmp_path, "-O2")
+    write(tmp_path, {"src/unrelated.hpp": "int x;"})
+    assert fingerprint(file, tmp_path, "-O2") == before
+    assert fingerprint(file, tmp_path, "-O3") != before
+    write(tmp_path, {"src/c.hpp": "int x;"})
+    assert fingerprint(file, tmp_path, "-O2") != before

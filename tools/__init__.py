@@ -1,0 +1,1 @@
+"""Scripts for building and checking Kiln, which `./dev` and CMake run."""

@@ -1,0 +1,64 @@
+"""Checks that each folder of C++ includes only the folders below it."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from tools.sources import ROOT, cpp_files, includes
+
+# A folder may also use whatever these use.
+MAY_USE: dict[str, list[str]] = {
+    "include": [],
+    "src/base": [],
+    "src/shape": ["src/base"],
+    "src/model": ["src/base"],
+    "src/target": ["src/base"],
+    "src/graph": ["src/shape"],
+    "src/eval": ["src/graph"],
+    "src/ops": ["src/model", "src/eval"],
+    "src/passes": ["src/eval", "src/target"],
+    "src/ptx": ["src/shape", "src/target"],
+    "src/kernels": ["src/graph", "src/ptx"],
+    "src/plan": ["src/ops", "src/passes", "src/kernels"],
+    "src/cuda": ["src/target", "the CUDA driver"],
+    "src/runtime": ["src/plan", "src/cuda"],
+    "src/provider": ["src/runtime", "ONNX Runtime"],
+    "src/api": ["src/runtime", "include"],
+    # The simulated driver checks the product, so a fault in shared code would go unseen.
+    "sim": ["the CUDA driver"],
+    "cli": ["include"],
+    "samples": ["include", "ONNX Runtime", "the CUDA driver"],
+}
+
+
+def reachable(layer: str) -> set[str]:
+    return {layer}.union(*map(reachable, MAY_USE.get(layer, [])))
+
+
+def layer_of(path: Path, root: Path) -> str:
+    parts = path.relative_to(root).parts
+    return "/".join(parts[: 2 if parts[0] == "src" else 1])
+
+
+def outside_layer(header: str) -> str | None:
+    if "onnxruntime" in header:
+        return "ONNX Runtime"
+    return "the CUDA driver" if header.startswith("cuda") else None
+
+
+def violations(root: Path) -> Iterator[str]:
+    for file in cpp_files(root):
+        layer, name = layer_of(file, root), file.relative_to(root).as_posix()
+        if layer == "tests":
+            continue
+        if layer not in MAY_USE:
+            yield f"{name}: {layer} is not in the table in tools/check_layers.py"
+            continue
+        for header, path in includes(file, root).items():
+            used = layer_of(path, root) if path else outside_layer(header)
+            if used and used not in reachable(layer):
+                yield f"{name}: includes {header}, but {layer} may not use {used}"
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(violations(ROOT)) or 0)

@@ -1,0 +1,61 @@
+"""Fetches the headers that Kiln is built with from conda-forge, once, and prints the folder that holds them."""
+
+import asyncio
+import hashlib
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+# Only headers are kept, and they are the same for every platform.
+PLATFORMS = ["linux-64", "noarch"]
+PACKAGES = {
+    "onnxruntime-cpp 1.26.*": "include",
+    "fmt 12.*": "include",
+    "xxhash 0.8.*": "include",
+    "cuda-cudart-dev_linux-64 12.9.*": "targets/x86_64-linux/include",
+}
+
+
+async def fetch(prefix: Path, scratch: Path) -> None:
+    import rattler
+    from rattler.package_streaming import download_and_extract
+
+    client = rattler.Client.default_client()
+    gateway = rattler.Gateway(cache_dir=scratch / "index", client=client)
+    for number, (package, headers) in enumerate(PACKAGES.items()):
+        found = await gateway.query(["conda-forge"], PLATFORMS, [package], recursive=False)
+        records = [record for platform in found for record in platform]
+        if not records:
+            raise LookupError(f"conda-forge does not list {package}")
+        record = max(records, key=lambda record: (record.version, -record.size))
+        print(f"Fetching {record.file_name} for its headers", file=sys.stderr)
+        await download_and_extract(client, record.url, scratch / str(number), record.sha256)
+        shutil.copytree(scratch / str(number) / headers, prefix / headers, dirs_exist_ok=True)
+
+
+def main() -> None:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kiln-headers"
+    prefix = cache / hashlib.sha256(repr(PACKAGES).encode()).hexdigest()[:12]
+    if not prefix.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            # Renamed into place when complete, so that an interrupted download leaves nothing behind.
+            staged = Path(scratch) / "prefix"
+            try:
+                asyncio.run(fetch(staged, Path(scratch)))
+            except ModuleNotFoundError:
+                sys.exit(f"Fetching them needs py-rattler: {sys.executable} -m pip install py-rattler")
+            except Exception as error:
+                sys.exit(f"The download failed: {error}")
+            try:
+                staged.rename(prefix)
+            except OSError:
+                if not prefix.exists():  # Otherwise another build finished first.
+                    raise
+    print(prefix.as_posix())
+
+
+if __name__ == "__main__":
+    main()
