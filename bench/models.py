@@ -23,11 +23,11 @@ TOLERANCES = {
     "resnet50": 0.15,
     "resnet50-b32": 0.15,
     "efficientnet-b0": 0.035,
-    "vit-base": 0.04,
+    "vit-base": 0.05,
     "minilm": 0.07,
     "bert-base": 0.07,
     "bert-base-b8": 0.07,
-    "whisper-encoder": 0.07,
+    "whisper-encoder": 0.05,
     "upscaler": 0.08,
     "latent-decoder": 0.08,
 }

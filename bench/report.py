@@ -51,9 +51,6 @@ class Report:
 
     def add(self, name: str, column: str, result: Result) -> None:
         self._results[name][column] = result
-        # Written as results arrive, so that an interrupted run still leaves them.
-        with (self._options.results / "progress.txt").open("a") as progress:
-            progress.write(f"{name} {column}: {result.failure or _number(result.milliseconds, '.4f')}\n")
 
     def fail(self, name: str, failure: str) -> None:
         for variant in self._variants:

@@ -1,0 +1,87 @@
+"""The Python package, the wheel and the demo, used as a user would."""
+
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+import onnxruntime_ep_kiln as kiln
+from support.processes import run_python
+
+ROOT = Path(__file__).parents[2]
+NEGATE = onnx.parser.parse_model(
+    '<ir_version: 10, opset_import: ["": 20]> g (float[2] x) => (float[2] y) { y = Neg(x) }'
+).SerializeToString()
+
+
+def test_registering_twice_gives_the_same_devices():
+    first, second = ([dict(device.ep_metadata) for device in kiln.register()] for _ in range(2))
+    assert first and first == second
+    assert kiln.unavailable_reason() is None
+
+
+def test_a_session_takes_a_path_and_options_that_are_not_text(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(NEGATE)
+    session = kiln.create_session(tmp_path / "model.onnx", {"device_id": 0, "enable_cuda_graph": False})
+    assert session.get_providers()[0] == kiln.get_ep_name()
+    assert session.run(None, {"x": np.float32([1, -2])})[0].tolist() == [-1, 2]
+
+
+@pytest.mark.parametrize("options", [{"device_id": 99}, {"no_such_option": 1}, {"kiln_precision": "best"}])
+def test_a_bad_option_raises_and_never_moves_the_model_to_the_cpu(options):
+    with pytest.raises(Exception, match=next(iter(options))):
+        kiln.create_session(NEGATE, options)
+
+
+def test_session_options_serve_one_session():
+    options = ort.SessionOptions()
+    kiln.create_session(NEGATE, session_options=options)
+    with pytest.raises(ValueError, match="its own SessionOptions"):
+        kiln.create_session(NEGATE, session_options=options)
+
+
+def test_without_a_gpu_a_session_fails_with_the_reason():
+    code = """
+        import pytest, onnxruntime_ep_kiln as kiln
+        assert kiln.register() == kiln.register() == []
+        with pytest.raises(RuntimeError) as failure:
+            kiln.create_session(b"")
+        assert str(failure.value) == kiln.unavailable_reason()
+    """
+    run_python(code, KILN_SIMULATE=None, CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.mark.simulator
+def test_the_demo_says_that_it_simulates_and_ranks_the_related_sentence_first():
+    process = subprocess.run(
+        [sys.executable, ROOT / "samples/rank_sentences.py", "a dog", "tax law", "a puppy"],
+        env=os.environ | {"KILN_SIMULATE": "", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)},
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stdout + process.stderr
+    assert "Using the simulated driver" in process.stdout
+    assert process.stdout.index("a puppy") < process.stdout.index("tax law")
+
+
+@pytest.mark.full
+@pytest.mark.simulator
+def test_the_wheel_works_outside_the_checkout(tmp_path):
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--wheel-dir", tmp_path, ROOT], check=True)
+    (wheel,) = tmp_path.glob("onnxruntime_ep_kiln-*-py3-none-*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path / "site")
+    code = f"""
+        import numpy as np, onnxruntime_ep_kiln as kiln
+        print(kiln.get_library_path())
+        assert kiln.create_session({NEGATE!r}).run(None, {{"x": np.float32([1, -2])}})[0].tolist() == [-1, 2]
+    """
+    library = Path(run_python(code, PYTHONPATH=tmp_path / "site").stdout.strip())
+    assert library.is_relative_to(tmp_path)
+    assert library.stat().st_size <= 8e6
