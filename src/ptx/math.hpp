@@ -4,7 +4,7 @@
 
 #include "ptx/builder.hpp"
 
-// Maths functions on F32 and F64, without calls or local memory.
+// Maths functions on F32 and F64, without calls or local memory. docs/accuracy.md states their bounds.
 namespace kiln::ptx {
 
 enum class Accuracy : uint8_t {
@@ -19,7 +19,10 @@ Value trunc(const Value& x);
 Value min_or_nan(const Value& a, const Value& b);
 Value max_or_nan(const Value& a, const Value& b);
 Value fmod(const Value& a, const Value& b);
-Value exp2_approximate(const Value& x);  // F32, one instruction, flushing subnormals
+Value exp2_approximate(const Value& x);                 // F32, one instruction, flushing subnormals
+Value divide_unsigned(const Value& a, const Value& b);  // U32 or U64, by a divisor that is not zero
+// An integer or F64 as an F32 that a second rounding, to 16 bits, takes to the value nearest the original.
+Value round_to_odd_f32(const Value& x);
 
 Value divide(const Value& a, const Value& b, Accuracy accuracy);
 Value pow(const Value& base, const Value& exponent, Accuracy accuracy);
@@ -44,5 +47,7 @@ Value atanh(const Value& x, Accuracy accuracy);
 Value erf(const Value& x, Accuracy accuracy);
 Value sigmoid(const Value& x, Accuracy accuracy);
 Value gelu(const Value& x, Accuracy accuracy);
+// x * sigmoid(gate), where the gate has the sign of x, as in SiLU. At Accuracy::Half it is cheaper than its parts.
+Value swish(const Value& x, const Value& gate, Accuracy accuracy);
 
 }  // namespace kiln::ptx
