@@ -43,4 +43,17 @@ class ContextScope {
   bool pushed_ = false;
 };
 
+// Lets the thread allocate, load and wait without spoiling a stream capture that the app has under way.
+class RelaxedCaptureScope {
+ public:
+  RelaxedCaptureScope();
+  ~RelaxedCaptureScope();
+  RelaxedCaptureScope(const RelaxedCaptureScope&) = delete;
+  RelaxedCaptureScope& operator=(const RelaxedCaptureScope&) = delete;
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+  bool exchanged_ = false;
+};
+
 }  // namespace kiln

@@ -15,6 +15,7 @@ void destroy_in(CUcontext context, CUevent event) noexcept;
 void destroy_in(CUcontext context, CUmodule module) noexcept;
 void destroy_in(CUcontext context, CUgraph graph) noexcept;
 void destroy_in(CUcontext context, CUgraphExec graph) noexcept;
+void destroy_in(CUcontext context, CUlinkState link) noexcept;
 void destroy_in(CUcontext context, CUmemoryPool pool) noexcept;
 void destroy_in(CUcontext context, CUdeviceptr device_memory) noexcept;
 void destroy_in(CUcontext context, std::byte* pinned_memory) noexcept;

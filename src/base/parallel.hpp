@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+
+namespace kiln {
+
+// Runs job(0) to job(count - 1), started in order, on up to `threads` threads of which the caller's is one. The first
+// exception stops further jobs and is rethrown. No thread outlives the call, so the library can be unloaded.
+void parallel_for(size_t count, int threads, const std::function<void(size_t)>& job);
+
+}  // namespace kiln

@@ -1,0 +1,147 @@
+#include "cuda/device.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "base/error.hpp"
+#include "base/platform.hpp"
+
+namespace kiln {
+namespace {
+
+int attribute(CUdevice device, CUdevice_attribute which) {
+  int value = 0;
+  KILN_CUDA(cuDeviceGetAttribute, &value, which, device);
+  return value;
+}
+
+// For what Kiln can do without; zero if the driver does not say.
+int optional_attribute(CUdevice device, CUdevice_attribute which) {
+  int value = 0;
+  return driver().cuDeviceGetAttribute(&value, which, device) == CUDA_SUCCESS ? value : 0;
+}
+
+// The TU116 and TU117 chips report compute capability 7.5, and only their products' names tell them apart.
+bool lacks_tensor_cores(const Device& device) {
+  constexpr std::array kProducts{"GTX 16", "MX450", "MX550",  " T400",  " T500",
+                                 " T550",  " T600", " T1000", " T1200", " T2000"};
+  const std::string name = " " + device.name;
+  return device.compute_capability == 75 &&
+         std::ranges::any_of(kProducts, [&](const char* product) { return name.find(product) != std::string::npos; });
+}
+
+Target target_of(const Device& device, Target target) {
+  const CUdevice handle = device.handle;
+  target.processors = attribute(handle, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  target.warps_per_processor = attribute(handle, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR) / 32;
+  target.shared_bytes_per_block = attribute(handle, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  target.shared_bytes_per_processor = attribute(handle, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
+  if (const int bytes = optional_attribute(handle, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)) target.l2_bytes = bytes;
+
+  const double clock_khz = optional_attribute(handle, CU_DEVICE_ATTRIBUTE_CLOCK_RATE);
+  const double memory_khz = optional_attribute(handle, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
+  const double bus_bytes = optional_attribute(handle, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8.0;
+  if (clock_khz > 0) target.clock_ghz = clock_khz / 1e6;
+  if (clock_khz > 0 && memory_khz * bus_bytes > 0)
+    target.memory_bytes_per_cycle = 2 * memory_khz * bus_bytes / clock_khz;
+
+  if (lacks_tensor_cores(device)) target.tensor_cores = false;
+  return target;
+}
+
+std::optional<uint64_t> luid_of(CUdevice device) {
+  std::array<char, sizeof(uint64_t)> bytes{};
+  unsigned node_mask = 0;
+  const auto get_luid = driver().cuDeviceGetLuid;
+  if (!kWindows || !get_luid || get_luid(bytes.data(), &node_mask, device) != CUDA_SUCCESS) return std::nullopt;
+  uint64_t luid = 0;
+  std::memcpy(&luid, bytes.data(), sizeof luid);
+  return luid;
+}
+
+// Throws the reason if Kiln cannot use the device.
+Device query(int ordinal) {
+  Device device;
+  device.ordinal = ordinal;
+  KILN_CUDA(cuDeviceGet, &device.handle, ordinal);
+  const CUdevice handle = device.handle;
+  std::array<char, 256> name{};
+  KILN_CUDA(cuDeviceGetName, name.data(), static_cast<int>(name.size()) - 1, handle);
+  device.name = name.data();
+
+  const int major = attribute(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+  const int minor = attribute(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  device.compute_capability = 10 * major + minor;
+  const std::optional<Target> typical = typical_target(device.compute_capability);
+  if (!typical) {
+    fail(ErrorKind::Unsupported, "{} has compute capability {}.{}, and Kiln needs 7.5 or newer", device.name, major,
+         minor);
+  }
+  if (optional_attribute(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE) == CU_COMPUTEMODE_PROHIBITED) {
+    fail(ErrorKind::Unsupported, "the compute mode of {} prohibits its use", device.name);
+  }
+
+  size_t memory_bytes = 0;
+  KILN_CUDA(cuDeviceTotalMem, &memory_bytes, handle);
+  device.memory_bytes = static_cast<int64_t>(memory_bytes);
+  device.pci_address = format("{:04x}:{:02x}:{:02x}.0", optional_attribute(handle, CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID),
+                              optional_attribute(handle, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID),
+                              optional_attribute(handle, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID));
+  device.luid = luid_of(handle);
+  const Driver& api = driver();
+  device.has_memory_pools = optional_attribute(handle, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) != 0 &&
+                            api.cuMemPoolCreate && api.cuMemPoolDestroy && api.cuMemPoolSetAttribute &&
+                            api.cuMemPoolTrimTo && api.cuMemAllocFromPoolAsync;
+  device.target = target_of(device, *typical);
+  return device;
+}
+
+DeviceList find_devices() {
+  DeviceList list;
+  int count = 0;
+  try {
+    KILN_CUDA(cuDeviceGetCount, &count);
+  } catch (const Error& error) {
+    list.why_none = error.what();
+    return list;
+  }
+  std::vector<std::string> refusals;
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    try {
+      list.usable.push_back(query(ordinal));
+    } catch (const Error& error) {
+      refusals.emplace_back(error.what());
+    }
+  }
+  if (count == 0) {
+    list.why_none = "The NVIDIA driver found no GPU.";
+  } else if (list.usable.empty()) {
+    list.why_none = format("No GPU is usable: {}.", join(refusals, "; "));
+  }
+  return list;
+}
+
+}  // namespace
+
+const DeviceList& devices() {
+  static const DeviceList list = find_devices();
+  return list;
+}
+
+Target limited_target(const Device& device, int compute_capability, int64_t shared_bytes) {
+  Target target = device.target;
+  if (compute_capability != 0 && compute_capability != device.compute_capability) {
+    if (compute_capability > device.compute_capability || !typical_target(compute_capability)) {
+      fail(ErrorKind::InvalidArgument, "the target sm_{} cannot run on {}, which takes sm_75 to sm_{}",
+           compute_capability, device.name, device.compute_capability);
+    }
+    target = restrict_to(target, compute_capability);
+  }
+  if (shared_bytes > 0 && shared_bytes < target.shared_bytes_per_block) {
+    target.shared_bytes_per_block = static_cast<int>(shared_bytes);
+  }
+  return target;
+}
+
+}  // namespace kiln

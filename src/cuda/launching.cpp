@@ -1,0 +1,82 @@
+#include "cuda/launching.hpp"
+
+namespace kiln {
+namespace {
+
+CUDA_KERNEL_NODE_PARAMS node_parameters(const KernelCall& call) {
+  CUDA_KERNEL_NODE_PARAMS parameters{};
+  parameters.func = call.function;
+  parameters.gridDimX = call.grid[0];
+  parameters.gridDimY = call.grid[1];
+  parameters.gridDimZ = call.grid[2];
+  parameters.blockDimX = call.threads;
+  parameters.blockDimY = 1;
+  parameters.blockDimZ = 1;
+  parameters.sharedMemBytes = call.shared_bytes;
+  parameters.kernelParams = call.arguments;
+  return parameters;
+}
+
+}  // namespace
+
+void launch_kernel(const KernelCall& call, CUstream stream, bool early) {
+  CUlaunchAttribute attribute{};
+  attribute.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  attribute.value.programmaticStreamSerializationAllowed = 1;
+  CUlaunchConfig config{};
+  config.gridDimX = call.grid[0];
+  config.gridDimY = call.grid[1];
+  config.gridDimZ = call.grid[2];
+  config.blockDimX = call.threads;
+  config.blockDimY = 1;
+  config.blockDimZ = 1;
+  config.sharedMemBytes = call.shared_bytes;
+  config.hStream = stream;
+  config.attrs = early ? &attribute : nullptr;
+  config.numAttrs = early ? 1 : 0;
+  KILN_CUDA(cuLaunchKernelEx, &config, call.function, call.arguments, nullptr);
+}
+
+KernelGraph::KernelGraph() : context_(current_context()) {
+  CUgraph graph = nullptr;
+  KILN_CUDA(cuGraphCreate, &graph, 0);
+  graph_ = {context_, graph};
+}
+
+int KernelGraph::add(const KernelCall& call, std::span<const int> after, bool early) {
+  const CUDA_KERNEL_NODE_PARAMS parameters = node_parameters(call);
+  CUgraphNode node = nullptr;
+  if (early && after.size() == 1 && driver().cuGraphAddDependencies_v2) {
+    KILN_CUDA(cuGraphAddKernelNode, &node, graph_.get(), nullptr, 0, &parameters);
+    CUgraphEdgeData edge{};
+    edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
+    edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
+    KILN_CUDA(cuGraphAddDependencies_v2, graph_.get(), &nodes_[after[0]], &node, &edge, 1);
+  } else {
+    std::vector<CUgraphNode> before;
+    for (const int number : after) before.push_back(nodes_[number]);
+    KILN_CUDA(cuGraphAddKernelNode, &node, graph_.get(), before.data(), before.size(), &parameters);
+  }
+  nodes_.push_back(node);
+  return static_cast<int>(nodes_.size()) - 1;
+}
+
+int KernelGraph::append(const KernelCall& call, bool early) {
+  const int latest = static_cast<int>(nodes_.size()) - 1;
+  return add(call, {&latest, nodes_.empty() ? 0U : 1U}, early);
+}
+
+void KernelGraph::instantiate() {
+  CUgraphExec executable = nullptr;
+  KILN_CUDA(cuGraphInstantiateWithFlags, &executable, graph_.get(), 0);
+  executable_ = {context_, executable};
+}
+
+void KernelGraph::update(int node, const KernelCall& call) {
+  const CUDA_KERNEL_NODE_PARAMS parameters = node_parameters(call);
+  KILN_CUDA(cuGraphExecKernelNodeSetParams, executable_.get(), nodes_[node], &parameters);
+}
+
+void KernelGraph::launch(CUstream stream) const { KILN_CUDA(cuGraphLaunch, executable_.get(), stream); }
+
+}  // namespace kiln

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <array>
+#include <span>
+#include <vector>
+
+#include "cuda/handles.hpp"
+
+namespace kiln {
+
+// The driver copies the arguments when it is given the call.
+struct KernelCall {
+  CUfunction function = nullptr;
+  std::array<unsigned, 3> grid{1, 1, 1};
+  unsigned threads = 1;
+  unsigned shared_bytes = 0;
+  void** arguments = nullptr;
+};
+
+// An `early` kernel may start before the one in front of it has finished, and waits for that by itself.
+void launch_kernel(const KernelCall& call, CUstream stream, bool early = false);
+
+// A CUDA graph of kernels, built node by node.
+class KernelGraph {
+ public:
+  KernelGraph();
+
+  // These give the node's number. Only a node that follows exactly one other can be early.
+  int add(const KernelCall& call, std::span<const int> after, bool early);
+  int append(const KernelCall& call, bool early = false);  // after the latest node
+
+  void instantiate();
+  void update(int node, const KernelCall& call);  // launches that are already queued keep the old call
+  void launch(CUstream stream) const;
+
+ private:
+  CUcontext context_;
+  Owned<CUgraph> graph_;
+  Owned<CUgraphExec> executable_;
+  std::vector<CUgraphNode> nodes_;
+};
+
+}  // namespace kiln
