@@ -33,3 +33,13 @@ std::string join(const Range& range, std::string_view separator = ", ") {
 }
 
 }  // namespace kiln
+
+// Types that have a format_as print through it. fmt offers that only in its heavy header.
+template <typename T>
+  requires requires(const T& value) { std::string_view(format_as(value)); }
+struct fmt::formatter<T, char> {
+  constexpr const char* parse(fmt::format_parse_context& context) { return context.begin(); }
+  fmt::appender format(const T& value, fmt::format_context& context) const {
+    return fmt::format_to(context.out(), "{}", std::string_view(format_as(value)));
+  }
+};

@@ -120,6 +120,8 @@ std::vector<Expr*> expressions_of(Primitive& primitive);
 std::vector<Expr> expressions_of(const Primitive& primitive);
 std::vector<ValueId> values_read_by(const Node& node);  // without repeats
 Shape strides_of(const Value& value);
+// The extents of all the axes that the expressions of a node may use.
+Shape loop_extents(const Graph& graph, const Node& node);
 
 // Throws an internal error that names the first node that breaks a rule.
 void verify(const Graph& graph);

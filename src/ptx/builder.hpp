@@ -46,10 +46,15 @@ class Value {
   double real() const { return real_; }
   std::string text() const;
 
+  // An integer that is known not to be negative divides with fewer instructions. Arithmetic keeps track of it.
+  bool is_natural() const { return is_constant() ? integer_ >= 0 : natural_; }
+  Value assume_natural(bool natural = true) const;
+
  private:
   enum class Kind : uint8_t { None, Literal, Constant, Register };
   Kind kind_ = Kind::None;
   Type type_ = Type::I32;
+  bool natural_ = false;
   int64_t integer_ = 0;  // or the register's number
   double real_ = 0;
 };
@@ -139,6 +144,8 @@ void exit_if(const Value& condition);
 void comment(std::string_view text);
 
 // Raw instructions, for the vocabulary in this folder. Generators use that vocabulary instead.
+std::string_view suffix_of(Type type);       // such as "s32"
+Value typed(const Value& value, Type type);  // gives a literal its type, and checks any other value's
 Value new_register(Type type);
 Value to_register(const Value& value);
 // `opcode result, operands...` for an instruction whose result depends on its operands alone.

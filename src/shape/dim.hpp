@@ -50,7 +50,8 @@ class Dim {
   int last_symbol() const;  // the highest symbol id that occurs, or -1
   int64_t divisor() const;  // the largest constant known to divide this; 0 for zero
   bool is_multiple_of(int64_t factor) const { return divisor() % factor == 0; }
-  Range range() const;
+  Range range() const;  // quick but loose; see lower_bound and upper_bound
+  int depth() const;    // of nested atoms
 
   int64_t evaluate(std::span<const int64_t> symbols, std::span<const int64_t> axes = {}) const;
   // Replaces axis n by axes[n], all at once.
@@ -63,6 +64,7 @@ class Dim {
 
   // Whether the two are the same expression. Different ones may still be equal at run time.
   friend bool operator==(const Dim& a, const Dim& b);
+  friend Dim operator+(const Dim& a, const Dim& b);
 
  private:
   struct Sum;
@@ -79,6 +81,7 @@ struct Atom {
   Range range;
   uint64_t axes = 0;
   int last_symbol = -1;
+  int depth = 0;  // of nested atoms
   Fingerprint fingerprint;
 };
 

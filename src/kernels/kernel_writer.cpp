@@ -1,0 +1,152 @@
+#include "kernels/kernel_writer.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/error.hpp"
+#include "shape/atom.hpp"
+
+namespace kiln {
+namespace {
+
+using ptx::Type;
+
+enum ParameterKind : uint8_t { kAddress, kSize, kDivisor };
+
+// Constants this small tend to be the same in all layers, and to decide how a kernel is best compiled.
+constexpr int64_t kLargestBuiltInSize = 16;
+
+void add_once(std::vector<BufferId>& buffers, BufferId buffer) {
+  if (std::find(buffers.begin(), buffers.end(), buffer) == buffers.end()) buffers.push_back(buffer);
+}
+
+}  // namespace
+
+uint64_t division_magic(int64_t divisor) {
+  if (divisor <= 1) return 0;
+  const uint64_t limited = std::min<uint64_t>(divisor, uint64_t{1} << 31);
+  const uint64_t shift = std::bit_width(limited - 1);
+  const uint64_t multiplier = (((uint64_t{1} << shift) - limited) << 32) / limited + 1;
+  return shift << 32 | multiplier;
+}
+
+KernelWriter::KernelWriter(StepContext& context) : context_(context), builder_(context.target()) {}
+
+ptx::Value KernelWriter::address_of(BufferId buffer) {
+  ptx::Value& address = parameters_[Fingerprint{kAddress, static_cast<uint64_t>(buffer)}];
+  if (!address.exists()) {
+    address = builder_.parameter(Type::U64);
+    launch_.arguments.emplace_back(AddressArgument{buffer});
+  }
+  return address;
+}
+
+ptx::Address KernelWriter::reads(BufferId buffer) {
+  add_once(launch_.reads, buffer);
+  // A kernel that starts early overlaps its producer, so only weights stay unchanged for all its life.
+  const bool never_changes =
+      context_.buffer(buffer).kind == Buffer::Kind::Weight || !context_.target().dependent_launch;
+  return {never_changes ? ptx::Space::ReadOnly : ptx::Space::Global, address_of(buffer)};
+}
+
+ptx::Address KernelWriter::writes(BufferId buffer) {
+  add_once(launch_.writes, buffer);
+  return {ptx::Space::Global, address_of(buffer)};
+}
+
+ptx::Value KernelWriter::tensor_map(const TensorMapArgument& map, bool written) {
+  add_once(written ? launch_.writes : launch_.reads, map.buffer);
+  launch_.arguments.emplace_back(map);
+  return builder_.tensor_map_parameter();
+}
+
+ptx::Value KernelWriter::size(const Dim& size, Type type) {
+  KILN_ASSERT(size.axes() == 0);
+  if (size.is_constant() &&
+      (context_.specialized() || (size.offset() >= -kLargestBuiltInSize && size.offset() <= kLargestBuiltInSize))) {
+    return ptx::Value::integer(type, size.constant());
+  }
+  ptx::Value& parameter = parameters_[size.fingerprint().then(kSize).then(static_cast<uint64_t>(type))];
+  if (!parameter.exists()) {
+    parameter = builder_.parameter(type).assume_natural(size.range().min >= 0);
+    launch_.arguments.emplace_back(IntegerArgument{size, ptx::bits_of(type) / 8});
+  }
+  return parameter;
+}
+
+ptx::Value KernelWriter::divide(const ptx::Value& x, const Dim& divisor) {
+  const bool is_built_in =
+      divisor.is_constant() && (context_.specialized() || divisor.constant() <= kLargestBuiltInSize);
+  if (divisor == 0 || x.is(0)) return ptx::Value::integer(x.type(), 0);
+  if (is_built_in || ptx::bits_of(x.type()) == 64) return x.assume_natural() / size(divisor, x.type()).assume_natural();
+
+  ptx::Value& magic = parameters_[divisor.fingerprint().then(kDivisor)];
+  if (!magic.exists()) {
+    magic = builder_.parameter(Type::U64);
+    launch_.arguments.emplace_back(DivisorArgument{divisor});
+  }
+  const ptx::Value dividend = ptx::bitcast(x, Type::U32);
+  const ptx::Value quotient = (ptx::mul_hi(dividend, ptx::low_half(magic)) + dividend) >> ptx::low_half(magic >> 32);
+  return ptx::bitcast(quotient, x.type()).assume_natural();
+}
+
+ptx::Values KernelWriter::unflatten(ptx::Value number, std::span<const Dim> shape) {
+  ptx::Values position(shape.size(), ptx::Value::integer(number.type(), 0));
+  size_t outermost = 0;
+  while (outermost < shape.size() && shape[outermost] == 1) ++outermost;
+  for (size_t axis = shape.size(); axis-- > outermost;) {
+    if (axis == outermost) {
+      position[axis] = number;
+    } else if (shape[axis] != 1) {
+      const ptx::Value quotient = divide(number, shape[axis]);
+      position[axis] = (number - quotient * size(shape[axis], number.type())).assume_natural();
+      number = quotient;
+    }
+  }
+  return position;
+}
+
+ptx::Value KernelWriter::index(const Dim& dim, std::span<const ptx::Value> axes, Type type) {
+  if (dim.axes() == 0) return size(dim, type);
+  Decomposition parts = decompose(dim);
+  // Outer axes first, so that neighbouring elements share most of the sum.
+  std::stable_sort(parts.components.begin(), parts.components.end(),
+                   [](const Component& a, const Component& b) { return a.varying.axes() < b.varying.axes(); });
+  ptx::Value sum = ptx::Value::integer(type, 0);
+  for (const Component& component : parts.components) {
+    ptx::Value varying = ptx::Value::integer(type, 1);
+    for (const AtomPtr& factor : component.varying.terms()[0].factors)
+      varying = varying * atom_value(factor, axes, type);
+    sum = ptx::fma(varying, size(component.coefficient, type), sum);
+  }
+  return sum + size(parts.invariant, type);
+}
+
+ptx::Value KernelWriter::atom_value(const AtomPtr& atom, std::span<const ptx::Value> axes, Type type) {
+  if (atom->kind == AtomKind::Axis) return ptx::convert(axes[atom->id], type);
+  KILN_ASSERT(atom->kind == AtomKind::FloorDiv || atom->kind == AtomKind::Min || atom->kind == AtomKind::Max);
+  const ptx::Value a = index(atom->operands[0], axes, type);
+  const Dim& second = atom->operands[1];
+  if (atom->kind == AtomKind::Min) return ptx::min(a, index(second, axes, type));
+  if (atom->kind == AtomKind::Max) return ptx::max(a, index(second, axes, type));
+
+  const auto divide_natural = [&](const ptx::Value& x) {
+    return second.axes() == 0 ? divide(x, second) : x / ptx::max(index(second, axes, type), 1);
+  };
+  if (atom->range.min >= 0) return divide_natural(a);
+  // floor(a / b) == ~(~a / b) for a negative a.
+  const ptx::Value sign = a >> (ptx::bits_of(type) - 1);
+  return divide_natural(a ^ sign) ^ sign;
+}
+
+void KernelWriter::launch(const std::string& name, const Geometry& geometry) {
+  KILN_ASSERT(geometry.shared_bytes <= context_.target().shared_bytes_per_block);
+  Kernel kernel{name,
+                builder_.finish({name, geometry.threads, geometry.min_blocks_per_processor, geometry.cluster_blocks}),
+                geometry.threads, geometry.shared_bytes, geometry.cluster_blocks};
+  kernel.key = Fingerprint::of(kernel.ptx).then(geometry.shared_bytes);
+  launch_.grid = geometry.grid;
+  context_.add_launch(std::move(kernel), std::move(launch_));
+}
+
+}  // namespace kiln

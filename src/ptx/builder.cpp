@@ -1,0 +1,299 @@
+#include "ptx/builder.hpp"
+
+#include <array>
+#include <bit>
+#include <unordered_map>
+
+#include "base/error.hpp"
+
+namespace kiln::ptx {
+namespace {
+
+struct RegisterClass {
+  std::string_view prefix;
+  std::string_view declared_type;
+};
+
+constexpr std::array<RegisterClass, 6> kRegisterClasses{
+    {{"%p", "pred"}, {"%h", "b16"}, {"%r", "b32"}, {"%rd", "b64"}, {"%f", "f32"}, {"%fd", "f64"}}};
+
+size_t register_class(Type type) {
+  constexpr std::array<size_t, 8> kClassOfType{0, 1, 2, 2, 3, 3, 4, 5};
+  return kClassOfType[static_cast<size_t>(type)];
+}
+
+}  // namespace
+
+struct Builder::State {
+  Target target;
+  State* enclosing = nullptr;
+  std::vector<std::string> parameters;
+  std::string prologue;
+  std::string body;
+  std::array<int, kRegisterClasses.size()> register_counts{};
+  int label_count = 0;
+  int nesting = 1;
+
+  std::unordered_map<std::string, Value> specials;
+  std::unordered_map<std::string, Value> computed;
+  std::vector<std::string> computed_order;
+};
+
+namespace {
+
+thread_local Builder::State* current_state = nullptr;
+
+Builder::State& state() {
+  KILN_ASSERT(current_state != nullptr);
+  return *current_state;
+}
+
+std::string new_label() { return format("L{}", state().label_count++); }
+void place(const std::string& label) { state().body += label + ":\n"; }
+void jump(const std::string& label, const Value& condition = true) { emit("bra " + label, condition); }
+
+// Runs a body whose values are not available after it.
+void in_scope(const Body& body) {
+  Builder::State& kernel = state();
+  const size_t known = kernel.computed_order.size();
+  ++kernel.nesting;
+  body();
+  --kernel.nesting;
+  for (; kernel.computed_order.size() > known; kernel.computed_order.pop_back()) {
+    kernel.computed.erase(kernel.computed_order.back());
+  }
+}
+
+void move(const Value& to, const Value& from) {
+  emit(format("mov.{} {}, {}", kRegisterClasses[register_class(to.type())].declared_type, to, typed(from, to.type())));
+}
+
+}  // namespace
+
+int bits_of(Type type) {
+  constexpr std::array<int, 8> kBits{1, 16, 32, 32, 64, 64, 32, 64};
+  return kBits[static_cast<size_t>(type)];
+}
+
+bool is_float(Type type) { return type == Type::F32 || type == Type::F64; }
+bool is_signed(Type type) { return type == Type::I32 || type == Type::I64; }
+
+std::string_view suffix_of(Type type) {
+  constexpr std::array<std::string_view, 8> kSuffixes{"pred", "b16", "s32", "u32", "s64", "u64", "f32", "f64"};
+  return kSuffixes[static_cast<size_t>(type)];
+}
+
+Value::Value(bool literal) : kind_(Kind::Constant), type_(Type::Pred), integer_(literal ? 1 : 0) {}
+Value::Value(int literal) : kind_(Kind::Literal), integer_(literal) {}
+Value::Value(unsigned literal) : kind_(Kind::Literal), type_(Type::U32), integer_(literal) {}
+Value::Value(int64_t literal)
+    : kind_(Kind::Literal),
+      type_(literal == static_cast<int32_t>(literal) ? Type::I32 : Type::I64),
+      integer_(literal) {}
+Value::Value(float literal) : kind_(Kind::Literal), type_(Type::F32), real_(literal) {}
+Value::Value(double literal) : kind_(Kind::Literal), type_(Type::F64), real_(literal) {}
+
+Value Value::integer(Type type, int64_t value) {
+  if (is_float(type)) return real(type, static_cast<double>(value));
+  if (type == Type::Pred) return value != 0;
+  Value constant;
+  constant.kind_ = Kind::Constant;
+  constant.type_ = type;
+  constant.integer_ = value;
+  if (type == Type::I32) constant.integer_ = static_cast<int32_t>(value);
+  if (type == Type::U32) constant.integer_ = static_cast<uint32_t>(value);
+  if (type == Type::B16) constant.integer_ = static_cast<uint16_t>(value);
+  return constant;
+}
+
+Value Value::real(Type type, double value) {
+  KILN_ASSERT(is_float(type));
+  Value constant;
+  constant.kind_ = Kind::Constant;
+  constant.type_ = type;
+  constant.real_ = type == Type::F32 ? static_cast<float>(value) : value;
+  return constant;
+}
+
+Value Value::in_register(Type type, int number) {
+  Value value;
+  value.kind_ = Kind::Register;
+  value.type_ = type;
+  value.integer_ = number;
+  return value;
+}
+
+Value Value::assume_natural(bool natural) const {
+  Value value = *this;
+  value.natural_ = natural;
+  return value;
+}
+
+std::string Value::text() const {
+  KILN_ASSERT(exists());
+  if (kind_ == Kind::Register) return format("{}{}", kRegisterClasses[register_class(type_)].prefix, integer_);
+  if (type_ == Type::F32) return format("0f{:08X}", std::bit_cast<uint32_t>(static_cast<float>(real_)));
+  if (type_ == Type::F64) return format("0d{:016X}", std::bit_cast<uint64_t>(real_));
+  if (integer_ != static_cast<int32_t>(integer_)) return format("0x{:X}", static_cast<uint64_t>(integer_));
+  return format("{}", integer_);
+}
+
+Value typed(const Value& value, Type type) {
+  if (value.is_literal())
+    return is_float(value.type()) ? Value::real(type, value.real()) : Value::integer(type, value.integer());
+  if (!value.exists()) fail(ErrorKind::Internal, "a kernel uses a value that was never made");
+  if (value.type() != type) {
+    fail(ErrorKind::Internal, "a kernel uses the {} {} as {}", suffix_of(value.type()), value, suffix_of(type));
+  }
+  return value;
+}
+
+Variable::Variable(const Value& initial) : register_(new_register(initial.type())) { set(initial); }
+
+Value Variable::get() const {
+  const Value copy = new_register(register_.type());
+  move(copy, register_);
+  return copy;
+}
+
+void Variable::set(const Value& value) const { move(register_, value); }
+
+Builder::Builder(const Target& target) : state_(std::make_unique<State>(State{target, current_state})) {
+  current_state = state_.get();
+}
+
+Builder::~Builder() { current_state = state_->enclosing; }
+
+Value Builder::parameter(Type type) {
+  const Value value = new_register(type);
+  const size_t number = state_->parameters.size();
+  const std::string stored = format("{}{}", is_float(type) ? 'f' : 'u', bits_of(type));
+  state_->parameters.push_back(format(".param .{} param{}", stored, number));
+  state_->prologue += format("  ld.param.{} {}, [param{}];\n", stored, value, number);
+  return value;
+}
+
+Value Builder::tensor_map_parameter() {
+  const Value address = new_register(Type::U64);
+  const size_t number = state_->parameters.size();
+  state_->parameters.push_back(format(".param .align 64 .b8 param{}[128]", number));
+  state_->prologue += format("  mov.b64 {0}, param{1};\n  cvta.param.u64 {0}, {0};\n", address, number);
+  return address;
+}
+
+std::string Builder::finish(const Header& header) {
+  const State& kernel = *state_;
+  std::string text =
+      format(".version {}\n.target {}\n.address_size 64\n\n", kernel.target.ptx_version(), kernel.target.ptx_target());
+  if (kernel.specials.contains("smem")) text += ".extern .shared .align 1024 .b8 smem[];\n\n";
+  text += format(".visible .entry {}(\n  {}\n)\n", header.name, join(kernel.parameters, ",\n  "));
+  text += format(".reqntid {}, 1, 1\n.minnctapersm {}\n", header.threads, header.min_blocks_per_processor);
+  if (header.cluster_blocks > 1) text += format(".reqnctapercluster {}, 1, 1\n", header.cluster_blocks);
+  text += "{\n";
+  for (size_t kind = 0; kind < kRegisterClasses.size(); ++kind) {
+    if (kernel.register_counts[kind] == 0) continue;
+    text += format("  .reg .{} {}<{}>;\n", kRegisterClasses[kind].declared_type, kRegisterClasses[kind].prefix,
+                   kernel.register_counts[kind]);
+  }
+  return text + kernel.prologue + kernel.body + "  ret;\n}\n";
+}
+
+const Target& target() { return state().target; }
+
+Value new_register(Type type) { return Value::in_register(type, state().register_counts[register_class(type)]++); }
+
+Value to_register(const Value& value) {
+  if (!value.is_constant()) return value;
+  return pure(format("mov.{}", kRegisterClasses[register_class(value.type())].declared_type), value.type(), {value});
+}
+
+Value pure(std::string_view opcode, Type result, std::initializer_list<Value> operands) {
+  Builder::State& kernel = state();
+  std::string key(opcode);
+  const size_t opcode_size = key.size();
+  for (const Value& operand : operands) key += ", " + operand.text();
+  if (const auto known = kernel.computed.find(key); known != kernel.computed.end()) {
+    return Value::in_register(result, static_cast<int>(known->second.integer()));
+  }
+  const Value value = new_register(result);
+  emit(key.substr(0, opcode_size) + " " + value.text() + key.substr(opcode_size));
+  kernel.computed.emplace(key, value);
+  kernel.computed_order.push_back(std::move(key));
+  return value;
+}
+
+Value special(std::string_view name, Type type) {
+  Builder::State& kernel = state();
+  const auto [entry, is_new] = kernel.specials.try_emplace(std::string(name));
+  if (is_new) {
+    entry->second = new_register(type).assume_natural();
+    kernel.prologue += format("  mov.u{} {}, {};\n", bits_of(type), entry->second, name);
+  }
+  return entry->second;
+}
+
+void emit(std::string_view instruction, const Value& guard) {
+  if (typed(guard, Type::Pred).is(0)) return;
+  Builder::State& kernel = state();
+  kernel.body.append(2 * static_cast<size_t>(kernel.nesting), ' ');
+  if (!guard.is_constant()) kernel.body += "@" + guard.text() + " ";
+  kernel.body += instruction;
+  kernel.body += ";\n";
+}
+
+std::string braces(std::span<const Value> values) {
+  return "{" + join(values, ", ", [](const Value& value) { return to_register(value).text(); }) + "}";
+}
+
+void comment(std::string_view text) { state().body += format("{:{}}// {}\n", "", 2 * state().nesting, text); }
+
+void if_then(const Value& condition, const Body& body) {
+  if (condition.is_constant()) return condition.is(0) ? void() : body();
+  const std::string end = new_label();
+  jump(end, ~condition);
+  in_scope(body);
+  place(end);
+}
+
+void if_else(const Value& condition, const Body& if_true, const Body& if_false) {
+  if (condition.is_constant()) return condition.is(0) ? if_false() : if_true();
+  const std::string otherwise = new_label();
+  const std::string end = new_label();
+  jump(otherwise, ~condition);
+  in_scope(if_true);
+  jump(end);
+  place(otherwise);
+  in_scope(if_false);
+  place(end);
+}
+
+void do_while(const std::function<Value()>& body) {
+  const std::string top = new_label();
+  place(top);
+  // Generators unroll for themselves; letting the assembler do it again costs compile time and registers.
+  emit(".pragma \"nounroll\"");
+  in_scope([&] { jump(top, body()); });
+}
+
+void for_range(const Value& begin, const Value& end, const Value& step, const std::function<void(const Value&)>& body) {
+  const Type type = !begin.is_literal()                      ? begin.type()
+                    : !end.is_literal() || step.is_literal() ? end.type()
+                                                             : step.type();
+  const Value first = typed(begin, type);
+  if_then(first < end, [&] {
+    const bool runs_once = end.is_constant() && step.is_constant() && first.is_natural() &&
+                           (first.is_constant() ? first.integer() : 0) + step.integer() >= end.integer();
+    if (runs_once) return body(first);
+    const Variable counter(first);
+    do_while([&] {
+      const Value current = counter.get().assume_natural(first.is_natural());
+      body(current);
+      counter.set(current + step);
+      return current + step < end;
+    });
+  });
+}
+
+void exit_if(const Value& condition) { emit("ret", condition); }
+
+}  // namespace kiln::ptx
