@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "graph/primitives.hpp"
 
@@ -16,18 +17,52 @@ struct Scan {
 };
 
 // [rows, length] -> the first `count` values [rows, count] of each row in order, and their I64 positions. Equal values
-// keep their order, and NaN is the largest.
+// keep their order, and NaN is the largest. The length is below 2^31.
 struct Sort {
   bool descending = false;
 };
 
-// base (any shape), I64 targets [n], updates [n] -> base, with element number targets[i] replaced by or combined with
-// updates[i]. A negative target is skipped, and the others are in range.
+// base (any shape), I64 targets [n], updates [n, width] -> base, with element number targets[i] + j replaced by or
+// combined with updates[i, j]. A negative target is skipped, and the others are in range. Which of several updates
+// replaces an element is not defined. Combining needs a type of 32 or 64 bits.
 struct Scatter {
   std::optional<ReduceOp> op;
 };
 
 // Bool [n] -> I64 [n] that starts with the positions of the true elements in order, and their I64 count [].
 struct Compact {};
+
+// F32 boxes [rows, n, 4] (two low coordinates, then two high ones), Bool eligible [rows, n] (true, then false), I64
+// limit [], F32 threshold [] -> Bool kept [rows, n]. In order, until `limit` of its row are kept, an eligible box is
+// kept unless its intersection over union with one that was kept exceeds the threshold.
+struct Suppress {};
+
+// drive [steps, batch, directions, gates, units], weights [directions, gates, units, units], initial states
+// [states, directions, batch, units], I32 lengths [batch], and optionally parameters [count, directions, units]
+// -> state 0 after each step [steps, directions, batch, units], and the final states, unless there are no steps.
+// `units` is constant. The weights and the first output may be of a storage type; the rest are of its compute type.
+// Steps beyond a sequence's length leave its states alone and give zeros.
+struct Recurrence {
+  // A step is made of phases. Each multiplies one state by the weights of some gates, and then updates all states.
+  struct Phase {
+    int source;
+    int first_gate;
+    int end_gate;
+    // For each direction and state. These have no loads, only Results, which are numbered by `Inputs`.
+    std::vector<std::vector<Expr>> next;
+  };
+  struct Inputs {
+    int states;
+    int gates;
+    int state(int number) const { return number; }
+    int product(int gate) const { return states + gate; }
+    int drive(int gate) const { return states + gates + gate; }
+    int parameter(int number) const { return states + 2 * gates + number; }
+  };
+
+  Inputs inputs;
+  std::vector<Phase> phases;
+  std::vector<bool> backward;  // for each direction
+};
 
 }  // namespace kiln

@@ -13,7 +13,8 @@
 
 namespace kiln {
 
-using Primitive = std::variant<Map, Reduce, MatMul, Conv, Attention, ReadBack, Scan, Sort, Scatter, Compact>;
+using Primitive =
+    std::variant<Map, Reduce, MatMul, Conv, Attention, ReadBack, Scan, Sort, Scatter, Compact, Suppress, Recurrence>;
 
 enum class ValueKind : uint8_t {
   Computed,

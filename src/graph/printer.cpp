@@ -27,12 +27,28 @@ std::string describe(const Attention& attention) {
 }
 
 std::string describe(const ReadBack& read) { return format("read back from s{}", read.first_symbol); }
-std::string describe(const Scan& scan) { return format("scan {}", name_of(combiner_of(scan.op))); }
+std::string describe(const Scan& scan) {
+  return format("scan {}{}{}", name_of(combiner_of(scan.op)), scan.exclusive ? " exclusive" : "",
+                scan.reverse ? " reverse" : "");
+}
 std::string describe(const Sort& sort) { return sort.descending ? "sort descending" : "sort ascending"; }
 std::string describe(const Scatter& scatter) {
   return format("scatter {}", scatter.op ? name_of(combiner_of(*scatter.op)) : "");
 }
 std::string describe(const Compact&) { return "compact"; }
+std::string describe(const Suppress&) { return "suppress"; }
+
+std::string describe(const Recurrence& recurrence) {
+  std::string text =
+      "recurrence " + join(recurrence.backward, " and ", [](bool back) { return back ? "backward" : "forward"; });
+  for (const Recurrence::Phase& phase : recurrence.phases) {
+    text += format(" (state {} times gates {} to {}:", phase.source, phase.first_gate, phase.end_gate);
+    for (const auto& states : phase.next)
+      text += " " + join(states, ", ", [](const Expr& next) { return next.to_string(); }) + ";";
+    text += ")";
+  }
+  return text;
+}
 
 std::string value_name(ValueId id) { return format("v{}", id); }
 

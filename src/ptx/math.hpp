@@ -18,6 +18,7 @@ Value round_to_even(const Value& x);
 Value trunc(const Value& x);
 Value min_or_nan(const Value& a, const Value& b);
 Value max_or_nan(const Value& a, const Value& b);
+Value multiply_rounded(const Value& a, const Value& b);  // never contracted into an fma
 Value fmod(const Value& a, const Value& b);
 Value exp2_approximate(const Value& x);                 // F32, one instruction, flushing subnormals
 Value divide_unsigned(const Value& a, const Value& b);  // U32 or U64, by a divisor that is not zero

@@ -132,6 +132,7 @@ Value round_to_even(const Value& x) { return instruction(format("cvt.rni.f{}", b
 Value trunc(const Value& x) { return instruction(format("cvt.rzi.f{}", bits_of(x.type())), {x}); }
 Value min_or_nan(const Value& a, const Value& b) { return propagate_nan("min.NaN", a, b, min(a, b)); }
 Value max_or_nan(const Value& a, const Value& b) { return propagate_nan("max.NaN", a, b, max(a, b)); }
+Value multiply_rounded(const Value& a, const Value& b) { return instruction("mul.rn", {a, b}); }
 Value exp2_approximate(const Value& x) { return instruction("ex2.approx.ftz", {x}); }
 
 Value divide(const Value& dividend, const Value& divisor, Accuracy accuracy) {

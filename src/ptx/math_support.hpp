@@ -4,7 +4,7 @@
 #include <span>
 #include <string_view>
 
-#include "ptx/builder.hpp"
+#include "ptx/math.hpp"
 
 // What the files behind ptx/math.hpp share. Everything serves both F32 and F64.
 namespace kiln::ptx::math_support {
@@ -35,7 +35,6 @@ Value instruction(std::string_view opcode, std::initializer_list<Value> operands
 // These round on their own, where the operators might be contracted.
 inline Value add_rounded(const Value& a, const Value& b) { return instruction("add.rn", {a, b}); }
 inline Value subtract_rounded(const Value& a, const Value& b) { return instruction("sub.rn", {a, b}); }
-inline Value multiply_rounded(const Value& a, const Value& b) { return instruction("mul.rn", {a, b}); }
 inline Value with_sign_of(const Value& sign, const Value& x) { return instruction("copysign", {sign, x}); }
 
 Value polynomial(const Value& x, Table coefficients);
