@@ -1,7 +1,28 @@
-# Everything but the ONNX Runtime plugin's own folder, so that unit tests can link it.
+# Everything but the ONNX Runtime plugin and the C API, so that unit tests can link it.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER core_sources EXCLUDE REGEX "/src/provider/")
+list(FILTER core_sources EXCLUDE REGEX "/src/(provider|api)/")
 
 add_library(kiln_core STATIC ${core_sources})
 target_include_directories(kiln_core PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(kiln_core PUBLIC kiln_headers kiln_compile_options Threads::Threads ${CMAKE_DL_LIBS})
+
+file(GLOB provider_sources CONFIGURE_DEPENDS api/*.cpp provider/*.cpp)
+add_library(kiln_provider OBJECT ${provider_sources})
+target_include_directories(kiln_provider PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_compile_definitions(kiln_provider PUBLIC KILN_BUILDING_LIBRARY PRIVATE KILN_VERSION="${PROJECT_VERSION}")
+target_link_libraries(kiln_provider PUBLIC kiln_core)
+
+add_library(onnxruntime_providers_kiln SHARED)
+target_link_libraries(onnxruntime_providers_kiln PRIVATE kiln_provider)
+if(WIN32)
+  set_target_properties(onnxruntime_providers_kiln PROPERTIES PREFIX "")
+endif()
+if(MINGW)
+  target_link_options(onnxruntime_providers_kiln PRIVATE -static LINKER:--gc-sections)
+elseif(NOT WIN32)
+  # The library is never unloaded, because the host's threads keep its thread-local objects until they end.
+  set(exports ${CMAKE_CURRENT_SOURCE_DIR}/provider/exports.map)
+  target_link_options(onnxruntime_providers_kiln PRIVATE -static-libstdc++ -static-libgcc
+    LINKER:--gc-sections,--as-needed,--version-script=${exports} LINKER:-z,nodelete)
+  set_target_properties(onnxruntime_providers_kiln PROPERTIES LINK_DEPENDS ${exports})
+endif()

@@ -23,6 +23,7 @@ class Context {
 
   CUcontext handle() const { return handle_; }
   const Device& device() const { return device_; }
+  bool is_primary() const { return retained_; }
 
  private:
   const Device& device_;

@@ -1,0 +1,146 @@
+#include "provider/capability.hpp"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "ops/support.hpp"
+#include "provider/graph_reader.hpp"
+#include "provider/grouping.hpp"
+
+namespace kiln {
+namespace {
+
+constexpr int deepest_nesting = 32;
+
+// Before this release, a value that only a body reads is left out of a fused node's inputs.
+constexpr int first_release_that_passes_captures = 27;
+// Before this one, fused nodes in different graphs of a model get the same name, and the session fails.
+constexpr int first_release_that_fuses_in_bodies = 25;
+
+std::string op_type_of(const OrtNode* node) { return ask<const char*>(ort().Node_GetOperatorType, node); }
+
+std::string describe(const OrtNode* node) {
+  const std::string_view name = ask<const char*>(ort().Node_GetName, node);
+  const ValueInfos outputs = outputs_of(node);
+  if (!name.empty() || outputs.empty()) return kiln::format("{} node '{}'", op_type_of(node), name);
+  return kiln::format("the {} node that makes '{}'", op_type_of(node), name_of(outputs.front()));
+}
+
+std::vector<DType> types_of(const ValueInfos& values) {
+  std::vector<DType> types;
+  for (const OrtValueInfo* value : values) {
+    const auto type = value == nullptr ? DType::Undefined : tensor_type_of(value);
+    if (!type) fail(ErrorKind::Unsupported, "'{}' is not a tensor", name_of(value));
+    if (value != nullptr && !is_known(*type)) {
+      fail(ErrorKind::Unsupported, "'{}' has ONNX's element type {}", name_of(value), static_cast<int>(*type));
+    }
+    types.push_back(*type);
+  }
+  return types;
+}
+
+bool is_assigned(const OrtNode* node) {
+  const char* const provider = ask<const char*>(ort().Node_GetEpName, node);
+  return provider != nullptr && *provider != '\0';
+}
+
+class Judge {
+ public:
+  Judge(const OrtGraph* graph, const std::vector<std::string>& excluded) : reader_(graph), excluded_(excluded) {}
+
+  std::optional<std::string> why_not_compiled(const OrtNode* node, int depth = 0) const {
+    if (is_excluded(node)) return "nv_op_types_to_exclude lists its type";
+    if (is_assigned(node)) return "it already belongs to a provider";
+    try {
+      auto reason =
+          why_unsupported(reader_.read_node(node, false), types_of(inputs_of(node)), types_of(outputs_of(node)));
+      return reason ? reason : why_bodies_not_compiled(node, depth);
+    } catch (const Error& error) {
+      return error.what();
+    }
+  }
+
+  // ONNX Runtime's own control-flow kernels leave the data on the GPU, where the bodies' partitions are.
+  bool has_kernel(const OrtNode* node) const {
+    const std::string type = op_type_of(node);
+    if (is_excluded(node) || *ask<const char*>(ort().Node_GetDomain, node) != '\0') return false;
+    const bool is_scan = type == "Scan" && ask<int>(ort().Node_GetSinceVersion, node) >= 9;
+    const bool is_control_flow = type == "If" || type == "Loop" || is_scan;
+    if (is_control_flow ? host.release < first_release_that_fuses_in_bodies
+                        : type != "MemcpyFromHost" && type != "MemcpyToHost") {
+      return false;
+    }
+    const auto fits_gpu = [](const OrtValueInfo* value) {
+      return value == nullptr || is_known(tensor_type_of(value).value_or(DType::Undefined));
+    };
+    return std::ranges::all_of(inputs_of(node), fits_gpu) && std::ranges::all_of(outputs_of(node), fits_gpu);
+  }
+
+ private:
+  bool is_excluded(const OrtNode* node) const {
+    return std::ranges::find(excluded_, op_type_of(node)) != excluded_.end();
+  }
+
+  std::optional<std::string> why_bodies_not_compiled(const OrtNode* node, int depth) const {
+    const auto bodies = bodies_of(node);
+    if (bodies.empty()) return std::nullopt;
+    if (host.release < first_release_that_passes_captures) return "this ONNX Runtime cannot fuse control flow";
+    if (depth >= deepest_nesting) return kiln::format("graphs are nested more than {} deep", deepest_nesting);
+    types_of(captures_of(node));
+    for (const auto& [name, body] : bodies) {
+      for (const OrtNode* inner : nodes_of(body)) {
+        const auto reason = why_not_compiled(inner, depth + 1);
+        if (reason) return kiln::format("in its {}, {} is declined: {}", name, describe(inner), *reason);
+      }
+    }
+    return std::nullopt;
+  }
+
+  GraphReader reader_;
+  const std::vector<std::string>& excluded_;
+};
+
+}  // namespace
+
+Capability find_capability(const OrtGraph* graph, const std::vector<std::string>& excluded_op_types) {
+  const Judge judge(graph, excluded_op_types);
+  Capability capability;
+
+  // Bodies are offered before their node. What is claimed in one can no longer be compiled with that node.
+  if (const auto* const parent = ask<const OrtNode*>(ort().Graph_GetParentNode, graph)) {
+    if (host.release < first_release_that_fuses_in_bodies || !judge.why_not_compiled(parent)) return capability;
+  }
+
+  const std::vector<const OrtNode*> nodes = nodes_of(graph);
+  std::vector<GroupingNode> links(nodes.size());
+  std::unordered_map<std::string_view, int> producers;
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    for (const ValueInfos& values : {inputs_of(nodes[i]), captures_of(nodes[i])}) {
+      for (const OrtValueInfo* value : values) {
+        const auto producer = producers.find(name_of(value));
+        if (producer != producers.end()) links[i].producers.push_back(producer->second);
+      }
+    }
+    for (const OrtValueInfo* value : outputs_of(nodes[i])) {
+      if (value != nullptr) producers.emplace(name_of(value), static_cast<int>(i));
+    }
+
+    if (is_assigned(nodes[i])) continue;
+    const auto reason = judge.why_not_compiled(nodes[i]);
+    if (!reason) {
+      links[i].is_claimed = true;
+    } else if (judge.has_kernel(nodes[i])) {
+      capability.kernel_nodes.push_back(nodes[i]);
+    } else {
+      capability.refusals.push_back(kiln::format("declined {}: {}", describe(nodes[i]), *reason));
+    }
+  }
+
+  for (const std::vector<int>& group : group_claimed_nodes(links)) {
+    auto& partition = capability.partitions.emplace_back();
+    for (const int member : group) partition.push_back(nodes[member]);
+  }
+  return capability;
+}
+
+}  // namespace kiln

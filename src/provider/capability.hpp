@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "provider/ort.hpp"
+
+namespace kiln {
+
+// What Kiln takes of a graph, which may be the body of a control-flow node.
+struct Capability {
+  std::vector<std::vector<const OrtNode*>> partitions;
+  std::vector<const OrtNode*> kernel_nodes;  // run one by one, by the kernels in Kiln's registry
+  std::vector<std::string> refusals;         // one sentence for each declined node
+};
+
+Capability find_capability(const OrtGraph* graph, const std::vector<std::string>& excluded_op_types);
+
+}  // namespace kiln

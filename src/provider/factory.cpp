@@ -1,0 +1,200 @@
+// The plugin's entry points, and the factory that offers its devices.
+#include <algorithm>
+
+#include "api/option_value.hpp"
+#include "kiln/kiln.h"
+#include "provider/allocator.hpp"
+#include "provider/data_transfer.hpp"
+#include "provider/provider.hpp"
+#include "provider/sync_stream.hpp"
+
+namespace kiln {
+namespace {
+
+constexpr const char* default_name = "KilnExecutionProvider";
+constexpr const char* ordinal_key = "cuda_device_id";  // Python's `device_id` option is matched against this one
+
+std::string_view value_of(const OrtKeyValuePairs* pairs, const char* key) {
+  const char* const value = pairs != nullptr ? ort().GetKeyValue(pairs, key) : nullptr;
+  return value != nullptr ? value : "";
+}
+
+bool is_nvidia_gpu(const OrtHardwareDevice* hardware) {
+  return ort().HardwareDevice_Type(hardware) == OrtHardwareDeviceType_GPU &&
+         ort().HardwareDevice_VendorId(hardware) == nvidia_vendor_id;
+}
+
+bool is_same(const OrtHardwareDevice* hardware, const Device& device) {
+  if (!is_nvidia_gpu(hardware)) return false;
+  const OrtKeyValuePairs* const metadata = ort().HardwareDevice_Metadata(hardware);
+  if (device.luid && value_of(metadata, "LUID") == std::to_string(*device.luid)) return true;
+  return !device.pci_address.empty() && lower_case(value_of(metadata, "pci_bus_id")).ends_with(device.pci_address);
+}
+
+const Device& device_with(int64_t ordinal) {
+  const Device* const device = find_device(ordinal);
+  if (device == nullptr) fail(ErrorKind::InvalidArgument, "there is no usable GPU {}", ordinal);
+  return *device;
+}
+
+const Device& device_of(const OrtMemoryDevice* memory) {
+  return device_with(ort_ep().MemoryDevice_GetDeviceId(memory));
+}
+
+class Factory : public OrtEpFactory {
+ public:
+  Factory(std::string name, const OrtLogger* logger);
+
+ private:
+  size_t offer_devices(std::span<const OrtHardwareDevice* const> known, std::span<OrtEpDevice*> offers);
+  const OrtHardwareDevice* advertise(const Device& device);
+  void add_memory(OrtEpDevice* offer, const Device& device, const char* name, OrtDeviceMemoryType memory_type,
+                  OrtAllocatorType allocator_type);
+  OrtEp* make_provider(const Device& device, const KeyValues& config, const OrtLogger* session_logger);
+  static void explain_absence(const OrtHardwareDevice* hardware, OrtDeviceEpIncompatibilityDetails* details);
+
+  std::string name_;
+  const OrtLogger* logger_;
+  std::vector<OrtOwned<OrtHardwareDevice>> advertised_;
+  std::vector<OrtOwned<OrtMemoryInfo>> memory_infos_;
+  std::mutex mutex_;
+  std::set<std::shared_ptr<Context>> primary_contexts_;  // making one anew would slow every session's start
+};
+
+Factory::Factory(std::string name, const OrtLogger* logger) : OrtEpFactory{}, name_(std::move(name)), logger_(logger) {
+  ort_version_supported = host.api_version;
+  GetName = [](const OrtEpFactory* self) noexcept { return static_cast<const Factory*>(self)->name_.c_str(); };
+  GetVendor = [](const OrtEpFactory*) noexcept { return "Kiln"; };
+  // The hardware's, so that a selection policy ranks Kiln as it would the GPU maker's own provider.
+  GetVendorId = [](const OrtEpFactory*) noexcept { return nvidia_vendor_id; };
+  GetVersion = [](const OrtEpFactory*) noexcept { return kiln_version(); };
+  GetSupportedDevices = [](OrtEpFactory* self, const OrtHardwareDevice* const* known, size_t known_count,
+                           OrtEpDevice** offers, size_t most, size_t* count) noexcept {
+    *count = 0;
+    return guarded([&] { *count = static_cast<Factory*>(self)->offer_devices({known, known_count}, {offers, most}); });
+  };
+  GetHardwareDeviceIncompatibilityDetails = [](OrtEpFactory*, const OrtHardwareDevice* hardware,
+                                               OrtDeviceEpIncompatibilityDetails* details) noexcept {
+    return guarded([&] { explain_absence(hardware, details); });
+  };
+  CreateEp = [](OrtEpFactory* self, const OrtHardwareDevice* const*, const OrtKeyValuePairs* const* metadata,
+                size_t count, const OrtSessionOptions* options, const OrtLogger* session_logger, OrtEp** out) noexcept {
+    return guarded([&] {
+      if (count != 1) fail(ErrorKind::InvalidArgument, "a session runs on one GPU, but {} were given", count);
+      const Device& device =
+          device_with(OptionValue(ordinal_key, value_of(metadata[0], ordinal_key), "an ordinal").integer(0));
+      const OrtOwned<OrtKeyValuePairs> config(ask<OrtKeyValuePairs*>(ort().GetSessionOptionsConfigEntries, options));
+      *out = static_cast<Factory*>(self)->make_provider(device, read_pairs(config.get()), session_logger);
+    });
+  };
+  ReleaseEp = [](OrtEpFactory*, OrtEp* provider) noexcept { delete static_cast<Provider*>(provider); };
+  CreateAllocator = [](OrtEpFactory*, const OrtMemoryInfo* info, const OrtKeyValuePairs* options,
+                       OrtAllocator** out) noexcept {
+    return guarded([&] {
+      const Device& device = device_of(ort_ep().MemoryInfo_GetMemoryDevice(info));
+      *out = new Allocator(info, device, parse_arena_options(read_pairs(options)));
+    });
+  };
+  ReleaseAllocator = [](OrtEpFactory*, OrtAllocator* allocator) noexcept { delete static_cast<Allocator*>(allocator); };
+  CreateDataTransfer = [](OrtEpFactory*, OrtDataTransferImpl** out) noexcept {
+    return guarded([&] { *out = make_data_transfer(); });
+  };
+  IsStreamAware = [](const OrtEpFactory*) noexcept { return true; };
+  CreateSyncStreamForDevice = [](OrtEpFactory*, const OrtMemoryDevice* memory, const OrtKeyValuePairs*,
+                                 OrtSyncStreamImpl** out) noexcept {
+    return guarded([&] {
+      const auto gpu = Gpu::of(Context::bind(device_of(memory)));
+      *out = make_sync_stream(gpu, gpu->make_queue(true));
+    });
+  };
+}
+
+size_t Factory::offer_devices(std::span<const OrtHardwareDevice* const> known, std::span<OrtEpDevice*> offers) {
+  if (const char* const reason = kiln_unavailable_reason()) {
+    log_now(logger_, ORT_LOGGING_LEVEL_WARNING, kiln::format("Kiln offers no device. {}", reason));
+    return 0;
+  }
+  const size_t count = std::min(devices().usable.size(), offers.size());
+  for (size_t i = 0; i < count; ++i) {
+    const Device& device = devices().usable[i];
+    const auto match = std::ranges::find_if(known, [&](const auto* hardware) { return is_same(hardware, device); });
+    const auto metadata = make_pairs({{ordinal_key, std::to_string(device.ordinal)},
+                                      {"device_id", std::to_string(device.ordinal)},
+                                      {"device_name", device.name},
+                                      {"target_architecture", kiln::format("sm{}", device.compute_capability)},
+                                      {"simulated", driver().simulated ? "1" : "0"}});
+    const OrtHardwareDevice* const hardware = match != known.end() && !driver().simulated ? *match : advertise(device);
+    offers[i] = ask<OrtEpDevice*>(ort_ep().CreateEpDevice, this, hardware, metadata.get(), nullptr);
+    add_memory(offers[i], device, "Kiln", OrtDeviceMemoryType_DEFAULT, OrtDeviceAllocator);
+    add_memory(offers[i], device, "KilnPinned", OrtDeviceMemoryType_HOST_ACCESSIBLE, OrtDeviceAllocator);
+    add_memory(offers[i], device, "KilnInitializers", OrtDeviceMemoryType_DEFAULT, OrtReadOnlyAllocator);
+  }
+  return count;
+}
+
+// ONNX Runtime's own discovery misses GPUs in containers and under WSL.
+const OrtHardwareDevice* Factory::advertise(const Device& device) {
+  KeyValues facts{{"Description", device.name}, {"Discrete", "1"}, {"pci_bus_id", device.pci_address}};
+  if (device.luid) facts.emplace_back("LUID", std::to_string(*device.luid));
+  OrtOwned<OrtHardwareDevice> hardware(ask<OrtHardwareDevice*>(ort_ep().CreateHardwareDevice, OrtHardwareDeviceType_GPU,
+                                                               nvidia_vendor_id, static_cast<uint32_t>(device.ordinal),
+                                                               "NVIDIA", make_pairs(facts).get()));
+  return advertised_.emplace_back(std::move(hardware)).get();
+}
+
+// Memory is known by type, vendor and ordinal, not by name: these are the same as ONNX Runtime's "Cuda" ones.
+void Factory::add_memory(OrtEpDevice* offer, const Device& device, const char* name, OrtDeviceMemoryType memory_type,
+                         OrtAllocatorType allocator_type) {
+  OrtOwned<OrtMemoryInfo> info(ask<OrtMemoryInfo*>(ort().CreateMemoryInfo_V2, name, OrtMemoryInfoDeviceType_GPU,
+                                                   nvidia_vendor_id, device.ordinal, memory_type, size_t{0},
+                                                   allocator_type));
+  check(ort_ep().EpDevice_AddAllocatorInfo(offer, memory_infos_.emplace_back(std::move(info)).get()));
+}
+
+OrtEp* Factory::make_provider(const Device& device, const KeyValues& config, const OrtLogger* session_logger) {
+  auto provider = std::make_unique<Provider>(name_, device, config, session_logger);
+  const std::scoped_lock lock(mutex_);
+  if (provider->context()->is_primary()) primary_contexts_.insert(provider->context());
+  return provider.release();
+}
+
+void Factory::explain_absence(const OrtHardwareDevice* hardware, OrtDeviceEpIncompatibilityDetails* details) {
+  const auto explain = [&](uint32_t reasons, const char* notes) {
+    check(ort_ep().DeviceEpIncompatibilityDetails_SetDetails(details, reasons, 0, notes));
+  };
+  if (!is_nvidia_gpu(hardware)) {
+    explain(OrtDeviceEpIncompatibility_DEVICE_INCOMPATIBLE, "Kiln runs only on NVIDIA GPUs.");
+  } else if (const char* const reason = kiln_unavailable_reason()) {
+    OrtStatus* const driver_failure = guarded(driver);
+    ort().ReleaseStatus(driver_failure);
+    explain(driver_failure != nullptr ? OrtDeviceEpIncompatibility_DRIVER_INCOMPATIBLE
+                                      : OrtDeviceEpIncompatibility_DEVICE_INCOMPATIBLE,
+            reason);
+  } else if (std::ranges::none_of(devices().usable, [&](const Device& device) { return is_same(hardware, device); })) {
+    explain(OrtDeviceEpIncompatibility_DEVICE_INCOMPATIBLE,
+            "The driver lists no GPU of compute capability 7.5 or newer at this address.");
+  }
+}
+
+}  // namespace
+}  // namespace kiln
+
+// NOLINTBEGIN(readability-identifier-naming): ONNX Runtime looks these names up.
+extern "C" KILN_API OrtStatus* CreateEpFactories(const char* registered_name, const OrtApiBase* api_base,
+                                                 const OrtLogger* logger, OrtEpFactory** factories, size_t most,
+                                                 size_t* count) {
+  *count = 0;
+  if (OrtStatus* const too_old = kiln::connect_to_host(*api_base)) return too_old;
+  return kiln::guarded([&] {
+    if (most == 0) kiln::fail(kiln::ErrorKind::InvalidArgument, "there is no room for a factory");
+    const bool is_named = registered_name != nullptr && *registered_name != '\0';
+    factories[0] = new kiln::Factory(is_named ? registered_name : kiln::default_name, logger);
+    *count = 1;
+  });
+}
+
+extern "C" KILN_API OrtStatus* ReleaseEpFactory(OrtEpFactory* factory) {
+  delete static_cast<kiln::Factory*>(factory);
+  return nullptr;
+}
+// NOLINTEND(readability-identifier-naming)

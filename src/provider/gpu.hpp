@@ -1,0 +1,60 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "provider/arena.hpp"
+#include "provider/ort.hpp"
+#include "provider/staging.hpp"
+#include "provider/work_queue.hpp"
+
+namespace kiln {
+
+// What all sessions in one CUDA context share: the arenas of the tensors that ONNX Runtime sees, the streams that work
+// on those, and staging memory. Every method may be called from many threads at once, with any context current.
+class Gpu {
+ public:
+  static std::shared_ptr<Gpu> of(std::shared_ptr<Context> context);
+  static std::vector<std::shared_ptr<Gpu>> all();
+
+  explicit Gpu(std::shared_ptr<Context> context);
+  ~Gpu();
+
+  const std::shared_ptr<Context>& context() const { return context_; }
+
+  std::shared_ptr<WorkQueue> make_queue(bool exposed);
+  std::shared_ptr<WorkQueue> adopt_queue(CUstream stream);
+  std::shared_ptr<WorkQueue> find_queue(CUstream stream) const;  // null if the stream is not Kiln's
+
+  // The context's arena for the place, unless the options ask for something else.
+  std::shared_ptr<Arena> arena(Place place, const ArenaOptions& options);
+  std::shared_ptr<Arena> private_arena(Place place, const ArenaOptions& options);
+  // Gives back all that it can before it throws OutOfMemory.
+  void* allocate(Arena& arena, int64_t bytes, const WorkQueue* queue);
+  // Frees what the arenas do not use, and returns how much that was.
+  int64_t shrink_arenas();
+
+  // These take any address. One outside the arenas is the app's to keep alive and in order.
+  bool holds(const void* address) const;
+  void note_use(const void* address, const Work& work);
+  void synchronize_last_use(const void* address);
+
+  // Lends a ring for the time of the call, with the context current.
+  void with_staging(const std::function<void(StagingRing&)>& use);
+
+ private:
+  std::vector<std::shared_ptr<WorkQueue>> queues() const;
+  std::optional<Work> last_use(const void* address) const;
+
+  std::shared_ptr<Context> context_;
+  mutable std::mutex mutex_;
+  std::vector<std::pair<CUstream, std::weak_ptr<WorkQueue>>> queues_;
+  std::vector<std::weak_ptr<Arena>> arenas_;
+  std::shared_ptr<Arena> device_arena_;
+  std::shared_ptr<Arena> pinned_arena_;
+  std::vector<std::unique_ptr<StagingRing>> idle_rings_;
+};
+
+}  // namespace kiln

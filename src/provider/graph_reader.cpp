@@ -1,0 +1,201 @@
+#include "provider/graph_reader.hpp"
+
+namespace kiln {
+namespace {
+
+template <typename Item, typename Count, typename Fill, typename Owner>
+std::vector<Item> list_of(Count count, Fill fill, const Owner* owner) {
+  std::vector<Item> items(ask<size_t>(count, owner));
+  if (!items.empty()) check(fill(owner, items.data(), items.size()));
+  return items;
+}
+
+std::string plain_domain(std::string_view domain) { return std::string(domain == "ai.onnx" ? "" : domain); }
+
+const OrtTensorTypeAndShapeInfo* tensor_info_of(const OrtValueInfo* value) {
+  const OrtTypeInfo* type = nullptr;
+  ignoring_errors([&] { type = ask<const OrtTypeInfo*>(ort().GetValueInfoTypeInfo, value); });
+  if (type == nullptr || ask<ONNXType>(ort().GetOnnxTypeFromTypeInfo, type) != ONNX_TYPE_TENSOR) return nullptr;
+  return ask<const OrtTensorTypeAndShapeInfo*>(ort().CastTypeInfoToTensorInfo, type);
+}
+
+template <typename Container>
+Container read_elements(const OrtOpAttr* attribute, OrtOpAttrType type) {
+  // With no buffer the call fails unless the attribute is empty, but it gives the size.
+  size_t bytes = 0;
+  ort().ReleaseStatus(ort().ReadOpAttr(attribute, type, nullptr, 0, &bytes));
+  Container elements(bytes / sizeof(typename Container::value_type), {});
+  if (bytes > 0) check(ort().ReadOpAttr(attribute, type, elements.data(), bytes, &bytes));
+  return elements;
+}
+
+template <typename Number>
+Number read_number(const OrtOpAttr* attribute, OrtOpAttrType type) {
+  Number number{};
+  ask<size_t>(ort().ReadOpAttr, attribute, type, &number, sizeof number);
+  return number;
+}
+
+std::vector<std::string> read_strings(const OrtOpAttr* attribute) {
+  const auto packed = read_elements<std::string>(attribute, ORT_OP_ATTR_STRINGS);
+  std::vector<std::string> strings;
+  for (size_t start = 0; start < packed.size(); start += strings.back().size() + 1)
+    strings.emplace_back(&packed[start]);
+  return strings;
+}
+
+Tensor read_tensor(const OrtOpAttr* attribute) {
+  const OrtOwned<OrtValue> value(ask<OrtValue*>(ort().OpAttr_GetTensorAttributeAsOrtValue, attribute));
+  const TensorView view = view_of(value.get());
+  if (!is_known(view.type))
+    fail(ErrorKind::Unsupported, "an attribute has element type {}", static_cast<int>(view.type));
+  return Tensor::copy_of(view.type, {view.shape.begin(), view.shape.end()}, view.data);
+}
+
+Attribute read_attribute(const OrtOpAttr* attribute) {
+  switch (const auto type = ask<OrtOpAttrType>(ort().OpAttr_GetType, attribute)) {
+    case ORT_OP_ATTR_INT: return read_number<int64_t>(attribute, type);
+    case ORT_OP_ATTR_FLOAT: return read_number<float>(attribute, type);
+    case ORT_OP_ATTR_INTS: return read_elements<std::vector<int64_t>>(attribute, type);
+    case ORT_OP_ATTR_FLOATS: return read_elements<std::vector<float>>(attribute, type);
+    case ORT_OP_ATTR_STRING: return read_elements<std::string>(attribute, type);
+    case ORT_OP_ATTR_STRINGS: return read_strings(attribute);
+    case ORT_OP_ATTR_TENSOR: return read_tensor(attribute);
+    case ORT_OP_ATTR_GRAPH: return std::make_shared<const Model>();
+    default: fail(ErrorKind::Unsupported, "an attribute is of a kind that Kiln does not read");
+  }
+}
+
+std::vector<std::string> names_of(const ValueInfos& values) {
+  std::vector<std::string> names;
+  names.reserve(values.size());
+  for (const OrtValueInfo* value : values) names.emplace_back(name_of(value));
+  return names;
+}
+
+// A constant of an enclosing graph joins the model that reads it: a partition of a body has nothing around it.
+void add_constants(Model& model, const ValueInfos& values) {
+  for (const OrtValueInfo* value : values) {
+    if (is_constant(value) && !model.initializers.contains(name_of(value))) {
+      model.initializers.emplace(name_of(value), read_initializer(value));
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<const OrtNode*> nodes_of(const OrtGraph* graph) {
+  return list_of<const OrtNode*>(ort().Graph_GetNumNodes, ort().Graph_GetNodes, graph);
+}
+
+ValueInfos inputs_of(const OrtGraph* graph) {
+  return list_of<const OrtValueInfo*>(ort().Graph_GetNumInputs, ort().Graph_GetInputs, graph);
+}
+
+ValueInfos outputs_of(const OrtGraph* graph) {
+  return list_of<const OrtValueInfo*>(ort().Graph_GetNumOutputs, ort().Graph_GetOutputs, graph);
+}
+
+ValueInfos inputs_of(const OrtNode* node) {
+  return list_of<const OrtValueInfo*>(ort().Node_GetNumInputs, ort().Node_GetInputs, node);
+}
+
+ValueInfos outputs_of(const OrtNode* node) {
+  return list_of<const OrtValueInfo*>(ort().Node_GetNumOutputs, ort().Node_GetOutputs, node);
+}
+
+ValueInfos captures_of(const OrtNode* node) {
+  return list_of<const OrtValueInfo*>(ort().Node_GetNumImplicitInputs, ort().Node_GetImplicitInputs, node);
+}
+
+std::vector<std::pair<std::string, const OrtGraph*>> bodies_of(const OrtNode* node) {
+  const auto count = ask<size_t>(ort().Node_GetNumSubgraphs, node);
+  std::vector<const OrtGraph*> graphs(count);
+  std::vector<const char*> names(count);
+  if (count > 0) check(ort().Node_GetSubgraphs(node, graphs.data(), count, names.data()));
+  std::vector<std::pair<std::string, const OrtGraph*>> bodies;
+  for (size_t i = 0; i < count; ++i) bodies.emplace_back(names[i], graphs[i]);
+  return bodies;
+}
+
+const char* name_of(const OrtValueInfo* value) {
+  return value == nullptr ? "" : ask<const char*>(ort().GetValueInfoName, value);
+}
+
+std::optional<DType> tensor_type_of(const OrtValueInfo* value) {
+  const OrtTensorTypeAndShapeInfo* const info = tensor_info_of(value);
+  if (info == nullptr) return std::nullopt;
+  return static_cast<DType>(ask<ONNXTensorElementDataType>(ort().GetTensorElementType, info));
+}
+
+ModelValue read_value(const OrtValueInfo* value) {
+  ModelValue read{name_of(value), tensor_type_of(value).value_or(DType::Undefined), std::nullopt};
+  const OrtTensorTypeAndShapeInfo* const info = tensor_info_of(value);
+  if (info == nullptr || !ort().TensorTypeAndShape_HasShape(info)) return read;
+  read.shape = list_of<int64_t>(ort().GetDimensionsCount, ort().GetDimensions, info);
+  for (int64_t& size : *read.shape) size = std::max<int64_t>(size, -1);
+  return read;
+}
+
+bool is_constant(const OrtValueInfo* value) {
+  return value != nullptr && ask<bool>(ort().ValueInfo_IsConstantInitializer, value);
+}
+
+Tensor read_initializer(const OrtValueInfo* value) {
+  const auto* const initializer = ask<const OrtValue*>(ort().ValueInfo_GetInitializerValue, value);
+  if (initializer == nullptr) fail(ErrorKind::Internal, "the initializer '{}' has no value", name_of(value));
+  if (place_of(initializer) == Place::Device) {
+    fail(ErrorKind::Unsupported, "the initializer '{}' is on the GPU; give it in host memory", name_of(value));
+  }
+  const TensorView view = view_of(initializer);
+  return Tensor::view_of(view.type, {view.shape.begin(), view.shape.end()}, view.data);
+}
+
+GraphReader::GraphReader(const OrtGraph* graph) {
+  const auto count = ask<size_t>(ort().Graph_GetNumOperatorSets, graph);
+  std::vector<const char*> domains(count);
+  std::vector<int64_t> versions(count);
+  if (count > 0) check(ort().Graph_GetOperatorSets(graph, domains.data(), versions.data(), count));
+  for (size_t i = 0; i < count; ++i) opsets_[plain_domain(domains[i])] = static_cast<int>(versions[i]);
+}
+
+ModelNode GraphReader::read_node(const OrtNode* node, bool with_bodies) const {
+  ModelNode read;
+  read.name = ask<const char*>(ort().Node_GetName, node);
+  read.domain = plain_domain(ask<const char*>(ort().Node_GetDomain, node));
+  read.op_type = ask<const char*>(ort().Node_GetOperatorType, node);
+  const auto imported = opsets_.find(read.domain);
+  read.opset = imported != opsets_.end() ? imported->second : ask<int>(ort().Node_GetSinceVersion, node);
+  read.inputs = names_of(inputs_of(node));
+  read.outputs = names_of(outputs_of(node));
+  for (const auto* attribute : list_of<const OrtOpAttr*>(ort().Node_GetNumAttributes, ort().Node_GetAttributes, node)) {
+    read.attributes.emplace(ask<const char*>(ort().OpAttr_GetName, attribute), read_attribute(attribute));
+  }
+  if (!with_bodies) return read;
+  for (const auto& [name, body] : bodies_of(node))
+    read.attributes[name] = std::make_shared<const Model>(read_body(body));
+  return read;
+}
+
+Model GraphReader::read_contents(const OrtGraph* graph) const {
+  Model model;
+  model.name = ask<const char*>(ort().Graph_GetName, graph);
+  for (const OrtNode* node : nodes_of(graph)) {
+    model.nodes.push_back(read_node(node, true));
+    add_constants(model, inputs_of(node));
+    add_constants(model, captures_of(node));
+  }
+  return model;
+}
+
+Model GraphReader::read_body(const OrtGraph* graph) const {
+  Model model = read_contents(graph);
+  for (const OrtValueInfo* input : inputs_of(graph)) {
+    if (!is_constant(input)) model.inputs.push_back(read_value(input));
+  }
+  for (const OrtValueInfo* output : outputs_of(graph)) model.outputs.push_back(read_value(output));
+  add_constants(model, outputs_of(graph));
+  return model;
+}
+
+}  // namespace kiln

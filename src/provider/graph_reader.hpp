@@ -1,0 +1,48 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "model/model.hpp"
+#include "provider/ort.hpp"
+
+// Reads ONNX Runtime's graphs. All that is borrowed from one lasts only for the call in which it was handed over.
+namespace kiln {
+
+// An omitted optional value is null.
+using ValueInfos = std::vector<const OrtValueInfo*>;
+
+std::vector<const OrtNode*> nodes_of(const OrtGraph* graph);
+ValueInfos inputs_of(const OrtGraph* graph);
+ValueInfos outputs_of(const OrtGraph* graph);
+ValueInfos inputs_of(const OrtNode* node);
+ValueInfos outputs_of(const OrtNode* node);
+ValueInfos captures_of(const OrtNode* node);  // what its bodies read from enclosing graphs
+std::vector<std::pair<std::string, const OrtGraph*>> bodies_of(const OrtNode* node);
+
+const char* name_of(const OrtValueInfo* value);
+// Nothing for a sequence, a map, an optional or a sparse tensor.
+std::optional<DType> tensor_type_of(const OrtValueInfo* value);
+ModelValue read_value(const OrtValueInfo* value);
+bool is_constant(const OrtValueInfo* value);
+// Borrows the bytes, which for external data are a mapping of the file.
+Tensor read_initializer(const OrtValueInfo* value);
+
+class GraphReader {
+ public:
+  explicit GraphReader(const OrtGraph* graph);
+
+  // A body is an attribute with an empty model, unless `with_bodies`.
+  ModelNode read_node(const OrtNode* node, bool with_bodies) const;
+  // The nodes, and the constants that they read, but no inputs or outputs.
+  Model read_contents(const OrtGraph* graph) const;
+
+ private:
+  Model read_body(const OrtGraph* graph) const;
+
+  std::map<std::string, int, std::less<>> opsets_;
+};
+
+}  // namespace kiln

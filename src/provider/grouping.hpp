@@ -1,0 +1,16 @@
+#pragma once
+
+#include <vector>
+
+namespace kiln {
+
+struct GroupingNode {
+  bool is_claimed = false;
+  std::vector<int> producers;  // earlier nodes
+};
+
+// Splits the claimed nodes into as few groups as can each run as one step: no path leaves a group and comes back.
+// The groups, and the nodes in each, are in topological order. Takes linear time.
+std::vector<std::vector<int>> group_claimed_nodes(const std::vector<GroupingNode>& nodes);
+
+}  // namespace kiln

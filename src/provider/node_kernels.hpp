@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+#include "provider/session.hpp"
+
+namespace kiln {
+
+// The kernels for nodes that are not compiled: the copies at the border with the CPU, and control flow whose bodies are
+// partitioned by themselves. ONNX Runtime's fallback for the copies would hand a partition host pointers.
+OrtOwned<OrtKernelRegistry> make_kernel_registry(const std::string& provider_name, Session& session);
+
+}  // namespace kiln

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "provider/session.hpp"
+
+namespace kiln {
+
+using NameSet = std::set<std::string, std::less<>>;
+
+// One fused node: binds ONNX Runtime's tensors to an engine.
+class Partition : public OrtNodeComputeInfo {
+ public:
+  // `model_inputs` are the values whose declared shapes ONNX Runtime enforces.
+  Partition(std::shared_ptr<Session> session, const OrtGraph* graph, const OrtNode* fused_node,
+            const NameSet& model_inputs);
+
+ private:
+  struct Input {
+    size_t position = 0;  // among the fused node's
+    std::optional<Tensor> small_default;
+  };
+
+  // An engine, and which of the fused node's inputs it takes.
+  struct Variant {
+    std::shared_ptr<Engine> engine;
+    std::vector<Input> inputs;
+  };
+
+  void compute(OrtKernelContext* context);
+  const Variant& variant_for(const OrtKernelContext* context);
+  bool is_default(const void* data) const;
+
+  std::shared_ptr<Session> session_;
+  Variant usual_;
+
+  // Weights that the model also lists as inputs are built into `usual_`. The first run that overrides one makes
+  // `general_`, which takes them all as inputs.
+  std::vector<size_t> built_in_inputs_;
+  std::mutex general_mutex_;
+  Model general_model_;
+  Variant general_;
+};
+
+}  // namespace kiln

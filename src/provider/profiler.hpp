@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "provider/session.hpp"
+
+namespace kiln {
+
+// Adds the session's kernels to ONNX Runtime's own profile. To be released by ONNX Runtime.
+OrtEpProfilerImpl* make_profiler(const std::shared_ptr<Session>& session);
+
+}  // namespace kiln

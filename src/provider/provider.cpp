@@ -1,0 +1,143 @@
+#include "provider/provider.hpp"
+
+#include <algorithm>
+
+#include "api/option_value.hpp"
+#include "provider/allocator.hpp"
+#include "provider/capability.hpp"
+#include "provider/graph_reader.hpp"
+#include "provider/node_kernels.hpp"
+#include "provider/profiler.hpp"
+#include "provider/sync_stream.hpp"
+
+namespace kiln {
+namespace {
+
+constexpr const char* shrink_key = "memory.enable_memory_arena_shrinkage";
+
+Options options_of(const std::string& provider_name, const KeyValues& config) {
+  const std::string prefix = "ep." + lower_case(provider_name) + ".";
+  KeyValues entries;
+  for (const auto& [key, value] : config) {
+    if (lower_case(key).starts_with(prefix)) entries.emplace_back(key.substr(prefix.size()), value);
+    if (key == "ep.context_enable") entries.emplace_back(key, value);
+  }
+  return parse_options(entries);
+}
+
+// The list is like "cpu:0;gpu:0".
+bool names_gpu(std::string_view list, int ordinal) {
+  return std::ranges::any_of(OptionValue(shrink_key, list, {}).list(";,"), [&](std::string item) {
+    std::erase(item, ' ');
+    return lower_case(item) == kiln::format("gpu:{}", ordinal) || (lower_case(item) == "gpu" && ordinal == 0);
+  });
+}
+
+}  // namespace
+
+template <typename Function>
+OrtStatus* Provider::enter(OrtEp* base, Function function) noexcept {
+  Provider& self = *static_cast<Provider*>(base);
+  OrtStatus* const status = guarded([&] { function(self); });
+  self.session_->log().flush();
+  return status;
+}
+
+Provider::Provider(std::string name, const Device& device, const KeyValues& config, const OrtLogger* logger)
+    : OrtEp{},
+      name_(std::move(name)),
+      session_(std::make_shared<Session>(device, options_of(name_, config), logger)),
+      kernels_(make_kernel_registry(name_, *session_)) {
+  // Without the CPU a declined node fails the session, with an error that gives no reason.
+  const KeyValues::value_type no_fallback{"session.disable_cpu_ep_fallback", "1"};
+  if (std::ranges::find(config, no_fallback) != config.end()) refusal_severity_ = Severity::Warning;
+
+  ort_version_supported = host.api_version;
+  GetName = [](const OrtEp* base) noexcept { return static_cast<const Provider*>(base)->name_.c_str(); };
+  GetCapability = [](OrtEp* base, const OrtGraph* graph, OrtEpGraphSupportInfo* claims) noexcept {
+    return enter(base, [&](Provider& self) { self.claim(graph, claims); });
+  };
+  Compile = [](OrtEp* base, const OrtGraph** graphs, const OrtNode** fused_nodes, size_t count,
+               OrtNodeComputeInfo** partitions, OrtNode**) noexcept {
+    return enter(base, [&](Provider& self) {
+      for (size_t i = 0; i < count; ++i) {
+        partitions[i] = new Partition(self.session_, graphs[i], fused_nodes[i], self.model_inputs_);
+      }
+    });
+  };
+  ReleaseNodeComputeInfos = [](OrtEp*, OrtNodeComputeInfo** partitions, size_t count) noexcept {
+    for (size_t i = 0; i < count; ++i) delete static_cast<Partition*>(partitions[i]);
+  };
+  GetKernelRegistry = [](OrtEp* base, const OrtKernelRegistry** out) noexcept {
+    return enter(base, [&](Provider& self) { *out = self.kernels_.get(); });
+  };
+  CreateAllocator = [](OrtEp* base, const OrtMemoryInfo* info, OrtAllocator** out) noexcept {
+    return enter(base, [&](Provider& self) { *out = self.make_allocator(info); });
+  };
+  CreateSyncStreamForDevice = [](OrtEp* base, const OrtMemoryDevice*, OrtSyncStreamImpl** out) noexcept {
+    return enter(base,
+                 [&](Provider& self) { *out = make_sync_stream(self.session_->gpu(), self.session_->open_queue()); });
+  };
+  OnRunStart = [](OrtEp*, const OrtRunOptions*) noexcept { return guarded(begin_run); };
+  OnRunEnd = [](OrtEp* base, const OrtRunOptions* run_options, bool synchronize) noexcept {
+    return enter(base, [&](Provider& self) { self.finish_run(run_options, synchronize); });
+  };
+  SetDynamicOptions = [](OrtEp* base, const char* const* keys, const char* const* values, size_t count) noexcept {
+    return enter(base, [&](Provider& self) {
+      for (size_t i = 0; i < count; ++i) self.set_dynamic_option(keys[i], values[i]);
+    });
+  };
+  Sync = [](OrtEp* base) noexcept { return enter(base, [](Provider& self) { self.session_->synchronize(); }); };
+  CreateProfiler = [](OrtEp* base, OrtEpProfilerImpl** out) noexcept {
+    return enter(base, [&](Provider& self) { *out = make_profiler(self.session_); });
+  };
+}
+
+void Provider::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* claims) {
+  if (ask<const OrtNode*>(ort().Graph_GetParentNode, graph) == nullptr) {
+    for (const OrtValueInfo* input : inputs_of(graph)) model_inputs_.emplace(name_of(input));
+  }
+  const Capability capability = find_capability(graph, session_->options().excluded_op_types);
+  const Logger& logger = session_->log().logger();
+  for (const std::string& refusal : capability.refusals) {
+    if (logger.enabled(refusal_severity_) && logged_refusals_.insert(refusal).second) {
+      logger.log(refusal_severity_, "{}", refusal);
+    }
+  }
+  const OrtNodeFusionOptions fusion{.ort_version_supported = host.api_version, .drop_constant_initializers = true};
+  for (const auto& nodes : capability.partitions) {
+    check(ort_ep().EpGraphSupportInfo_AddNodesToFuse(claims, nodes.data(), nodes.size(), &fusion));
+  }
+  for (const OrtNode* node : capability.kernel_nodes) check(ort_ep().EpGraphSupportInfo_AddSingleNode(claims, node));
+}
+
+void Provider::finish_run(const OrtRunOptions* run_options, bool synchronize) {
+  // Looked up before the wait, while the GPU is still at work.
+  const char* const shrink = run_options != nullptr ? ort().GetRunConfigEntry(run_options, shrink_key) : nullptr;
+  end_run(synchronize);
+  if (shrink != nullptr && names_gpu(shrink, session_->gpu()->context()->device().ordinal))
+    session_->give_memory_back();
+}
+
+// Every provider of a session is told of every key, so only those that look like Kiln's can be refused.
+void Provider::set_dynamic_option(std::string_view key, std::string_view text) {
+  const std::string name = lower_case(trimmed(key));
+  if (!name.starts_with("kiln_") && name != "nv_weight_streaming_budget") return;
+  const Options parsed = parse_options({{name, std::string(text)}});
+  for (const std::string& warning : parsed.warnings) session_->log().logger().log(Severity::Warning, "{}", warning);
+  if (name == "kiln_memory_budget") {
+    session_->set_memory_budget(parsed.engine.memory_budget_bytes);
+  } else if (name.starts_with("kiln_")) {
+    fail(ErrorKind::InvalidArgument, "the option {} cannot change in a live session; kiln_memory_budget can", name);
+  }
+}
+
+OrtAllocator* Provider::make_allocator(const OrtMemoryInfo* info) {
+  const auto& gpu = session_->gpu();
+  const bool is_for_initializers = ask<OrtAllocatorType>(ort().MemoryInfoGetType, info) == OrtReadOnlyAllocator;
+  auto arena =
+      is_for_initializers ? session_->initializer_arena() : gpu->arena(place_of(info), session_->options().arena);
+  return new Allocator(info, gpu, std::move(arena));
+}
+
+}  // namespace kiln

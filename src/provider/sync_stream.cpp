@@ -1,0 +1,131 @@
+#include "provider/sync_stream.hpp"
+
+namespace kiln {
+namespace {
+
+struct ThreadRun {
+  int depth = 0;  // a custom operator may run another session
+  std::shared_ptr<WorkQueue> queue;
+};
+
+thread_local ThreadRun thread_run;
+
+class SyncStream : public OrtSyncStreamImpl {
+ public:
+  SyncStream(std::shared_ptr<Gpu> gpu, std::shared_ptr<WorkQueue> queue);
+
+  Gpu& gpu() const { return *gpu_; }
+  WorkQueue& queue() const { return *queue_; }
+
+  // ONNX Runtime makes its notifications anew for every run, so their events are kept here.
+  Event take_event() {
+    const std::scoped_lock lock(mutex_);
+    if (spare_events_.empty()) return make_event();
+    Event event = std::move(spare_events_.back());
+    spare_events_.pop_back();
+    return event;
+  }
+
+  void give_back(Event event) {
+    const std::scoped_lock lock(mutex_);
+    spare_events_.push_back(std::move(event));
+  }
+
+ private:
+  std::shared_ptr<Gpu> gpu_;
+  std::shared_ptr<WorkQueue> queue_;
+  std::mutex mutex_;
+  std::vector<Event> spare_events_;
+};
+
+class Notification : public OrtSyncNotificationImpl {
+ public:
+  explicit Notification(SyncStream& stream) : OrtSyncNotificationImpl{}, stream_(stream) {
+    static constexpr auto self = [](OrtSyncNotificationImpl* base) { return static_cast<Notification*>(base); };
+    ort_version_supported = host.api_version;
+    Release = [](OrtSyncNotificationImpl* base) noexcept { delete self(base); };
+    Activate = [](OrtSyncNotificationImpl* base) noexcept { return guarded([&] { self(base)->activate(); }); };
+    WaitOnHost = [](OrtSyncNotificationImpl* base) noexcept { return guarded([&] { self(base)->wait(nullptr); }); };
+    WaitOnDevice = [](OrtSyncNotificationImpl* base, OrtSyncStream* consumer) noexcept {
+      return guarded([&] { self(base)->wait(consumer); });
+    };
+  }
+
+  ~Notification() {
+    if (event_) ignoring_errors([&] { stream_.give_back(std::move(event_)); });
+  }
+
+ private:
+  // The usual notification follows a copy to the host, which has left the stream idle: it then costs no driver call.
+  void activate() {
+    const WorkQueue& queue = stream_.queue();
+    if (!event_ && !queue.is_exposed() && queue.timeline()->is_idle()) return;
+    const ContextScope scope(queue.context());
+    if (!event_) event_ = stream_.take_event();
+    KILN_CUDA(cuEventRecord, event_.get(), queue.stream());
+  }
+
+  void wait(OrtSyncStream* consumer) {
+    if (!event_) return;
+    const ContextScope scope(stream_.queue().context());
+    auto* const handle = static_cast<CUstream>(consumer != nullptr ? ort().SyncStream_GetHandle(consumer) : nullptr);
+    if (const auto queue = stream_.gpu().find_queue(handle)) {
+      KILN_CUDA(cuStreamWaitEvent, handle, event_.get(), 0);
+      queue->note_work();
+    } else {
+      KILN_CUDA(cuEventSynchronize, event_.get());  // the handle need not be CUDA's
+    }
+  }
+
+  SyncStream& stream_;
+  Event event_;
+};
+
+SyncStream::SyncStream(std::shared_ptr<Gpu> gpu, std::shared_ptr<WorkQueue> queue)
+    : OrtSyncStreamImpl{}, gpu_(std::move(gpu)), queue_(std::move(queue)) {
+  static constexpr auto self = [](OrtSyncStreamImpl* base) { return static_cast<SyncStream*>(base); };
+  ort_version_supported = host.api_version;
+  Release = [](OrtSyncStreamImpl* base) noexcept { delete self(base); };
+  GetHandle = [](OrtSyncStreamImpl* base) noexcept -> void* { return self(base)->queue().stream(); };
+  CreateNotification = [](OrtSyncStreamImpl* base, OrtSyncNotificationImpl** out) noexcept {
+    return guarded([&] { *out = new Notification(*self(base)); });
+  };
+  OnSessionRunEnd = [](OrtSyncStreamImpl* base) noexcept {
+    return guarded([&] { self(base)->queue().synchronize(); });
+  };
+  // An error from here is only logged, so faults are left for a call that reports them.
+  Flush = [](OrtSyncStreamImpl* base) noexcept { return guarded([&] { self(base)->queue().wait(); }); };
+}
+
+}  // namespace
+
+OrtSyncStreamImpl* make_sync_stream(std::shared_ptr<Gpu> gpu, std::shared_ptr<WorkQueue> queue) {
+  return new SyncStream(std::move(gpu), std::move(queue));
+}
+
+NodeStream::NodeStream(Gpu& gpu, CUstream stream) : queue_(gpu.find_queue(stream)), is_foreign_(!queue_) {
+  if (is_foreign_) {
+    queue_ = std::make_shared<WorkQueue>(gpu.context(), stream != nullptr ? stream : CU_STREAM_PER_THREAD);
+  } else if (is_in_run()) {
+    thread_run.queue = queue_;
+  }
+}
+
+NodeStream::NodeStream(Gpu& gpu, const OrtKernelContext* context)
+    : NodeStream(gpu, static_cast<CUstream>(ask<void*>(ort().KernelContext_GetGPUComputeStream, context))) {}
+
+void NodeStream::finish() const {
+  if (is_foreign_) queue_->synchronize();
+}
+
+void begin_run() { ++thread_run.depth; }
+
+bool is_in_run() { return thread_run.depth > 0; }
+
+void end_run(bool synchronize) {
+  --thread_run.depth;
+  const auto queue = std::move(thread_run.queue);
+  if (queue && synchronize) queue->synchronize();
+}
+
+}  // namespace kiln

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "cuda/context.hpp"
+#include "cuda/handles.hpp"
+#include "provider/timeline.hpp"
+#include "runtime/engine.hpp"
+
+namespace kiln {
+
+// A CUDA stream, and what Kiln has queued on it. Knowing that, it skips every wait that is not needed.
+// Every method may be called from many threads at once, with any context current.
+class WorkQueue {
+ public:
+  // Makes a stream. If it is `exposed`, the app may queue work of its own there, or capture it.
+  WorkQueue(std::shared_ptr<Context> context, bool exposed);
+  // Uses someone else's stream, which must outlive this.
+  WorkQueue(std::shared_ptr<Context> context, CUstream stream);
+  ~WorkQueue();
+
+  CUstream stream() const { return stream_; }
+  const Context& context() const { return *context_; }
+  const Timeline* timeline() const { return timeline_.get(); }
+  bool is_exposed() const { return exposed_; }
+  bool is_capturing() const;
+
+  // Call this after queueing something.
+  Work note_work() { return {timeline_, timeline_->advance()}; }
+  // Call this after waiting for the stream in some other way, with what `timeline()->queued()` was before.
+  void note_finished(uint64_t ticket) { timeline_->finish_up_to(ticket); }
+  // Makes `synchronize` report this engine's faults.
+  void watch(const std::shared_ptr<Engine>& engine);
+
+  // Waits for what has been noted. A stream that is being captured has nothing to wait for.
+  void wait();
+  // Waits, and throws if a kernel has met bad input.
+  void synchronize();
+  // Finds out, without waiting, whether the work has finished.
+  void poll();
+
+ private:
+  std::shared_ptr<Context> context_;
+  Stream owned_;
+  CUstream stream_ = nullptr;
+  bool exposed_ = true;
+  std::shared_ptr<Timeline> timeline_ = std::make_shared<Timeline>();
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<Engine>> watched_;
+};
+
+}  // namespace kiln
