@@ -1,0 +1,36 @@
+#pragma once
+
+#include <functional>
+
+#include "ops/context.hpp"
+
+namespace kiln {
+
+// Everything here is [batch, heads, length, head size], and scores are [batch, heads, queries, keys].
+struct AttentionProblem {
+  Operand query;
+  Operand key;  // may have fewer heads, each of which serves several neighbouring heads of the query
+  Operand value;
+  // From the product of a query and a key to what softmax sees.
+  std::function<Expr(const Expr& product, const Index& position)> score;
+  bool masked_rows_are_zero = false;
+};
+
+struct AttentionResult {
+  Operand products;
+  Operand scores;
+  Operand probabilities;
+  Operand output;
+};
+
+// Two matmuls around a softmax, which a pass makes into one kernel if only the output is used.
+AttentionResult attend(Context& c, const AttentionProblem& problem);
+
+// Between [batch, length, heads * size] and [batch, heads, length, size].
+Operand split_heads(Context& c, const Operand& x, int64_t heads);
+Operand merge_heads(Context& c, const Operand& x);
+
+// The attribute `scale`, or one over the root of the head size if it is absent or zero.
+Expr attention_scale(const Context& c, const Operand& query);
+
+}  // namespace kiln

@@ -1,0 +1,162 @@
+#include "ops/lowering.hpp"
+
+#include <algorithm>
+
+#include "graph/scalar.hpp"
+#include "ops/table.hpp"
+
+namespace kiln {
+namespace {
+
+struct OpenQuestion : std::exception {};
+
+std::string describe(const ModelNode& node) {
+  if (!node.name.empty()) return format("{} '{}'", node.op_type, node.name);
+  return node.outputs.empty() ? node.op_type : format("{} (output '{}')", node.op_type, node.outputs[0]);
+}
+
+}  // namespace
+
+Graph lower(const Model& model, const Assumptions& assumptions) { return Lowering(assumptions).run(model); }
+
+Graph Lowering::run(const Model& model) && {
+  Scope scope(model, nullptr);
+  for (const ModelValue& input : model.inputs) scope.bind(input.name, Binding::of(add_input(input)));
+  try {
+    for (const Binding& output : lower_nodes(scope)) {
+      if (output.kind != Binding::Kind::Tensor) {
+        fail(ErrorKind::Unsupported, "Output '{}' is not a tensor", model.outputs[graph_.outputs.size()].name);
+      }
+      graph_.outputs.push_back(output.tensors[0]);
+    }
+  } catch (const OpenQuestion&) {
+    KILN_ASSERT(graph_.open_question.has_value());
+  }
+  graph_.origin.clear();
+  return std::move(graph_);
+}
+
+ValueId Lowering::add_input(const ModelValue& input) {
+  const size_t number = graph_.inputs.size();
+  std::vector<int64_t> declared = input.shape.value_or(std::vector<int64_t>{});
+  if (number < assumptions_.input_ranks.size()) {
+    const auto rank = static_cast<size_t>(assumptions_.input_ranks[number]);
+    if (declared.size() != rank) declared.assign(rank, -1);
+  } else if (!input.shape) {
+    fail(ErrorKind::InvalidArgument, "The rank of input '{}' is neither declared nor given", input.name);
+  }
+  if (declared.size() > kMaxRank) {
+    fail(ErrorKind::Unsupported, "Input '{}' has rank {}, and the limit is {}", input.name, declared.size(), kMaxRank);
+  }
+  Shape shape;
+  for (const int64_t size : declared) {
+    const Symbol symbol{
+        .kind = Symbol::Kind::InputSize, .input = static_cast<int>(number), .position = std::ssize(shape)};
+    shape.push_back(size >= 0 ? Dim(size) : graph_.add_symbol(symbol));
+  }
+  return graph_.add_input(input.name, input.type, std::move(shape));
+}
+
+std::vector<Binding> Lowering::inline_body(const Model& body, const Scope& outer, const std::vector<Binding>& inputs) {
+  if (outer.depth() >= kMaxNesting) {
+    fail(ErrorKind::Unsupported, "{}: graphs are nested more than {} deep", graph_.origin, kMaxNesting);
+  }
+  if (inputs.size() != body.inputs.size()) {
+    fail(ErrorKind::InvalidArgument, "{}: the body takes {} inputs, not {}", graph_.origin, body.inputs.size(),
+         inputs.size());
+  }
+  Scope scope(body, &outer);
+  for (size_t number = 0; number < inputs.size(); ++number) scope.bind(body.inputs[number].name, inputs[number]);
+  const std::string origin = graph_.origin;
+  std::vector<Binding> outputs = lower_nodes(scope);
+  graph_.origin = origin;
+  return outputs;
+}
+
+std::vector<Binding> Lowering::lower_nodes(Scope& scope) {
+  for (const ModelNode& node : scope.model().nodes) lower_node(scope, node);
+  std::vector<Binding> outputs;
+  for (const ModelValue& output : scope.model().outputs) outputs.push_back(look_up(scope, output.name));
+  return outputs;
+}
+
+void Lowering::lower_node(Scope& scope, const ModelNode& node) {
+  graph_.origin = describe(node);
+  if (const auto reason = why_not_in_table(node)) fail(ErrorKind::Unsupported, "{}: {}", graph_.origin, *reason);
+  Context context(*this, scope, node);
+  find_operator(node)->lower(context);
+}
+
+Binding Lowering::look_up(const Scope& scope, const std::string& name) {
+  for (const Scope* level = &scope; level != nullptr; level = level->outer()) {
+    if (const Binding* binding = level->find(name)) return *binding;
+    const auto initializer = level->model().initializers.find(name);
+    if (initializer == level->model().initializers.end()) continue;
+    const auto [entry, is_new] = initializers_.try_emplace(&initializer->second);
+    if (is_new) entry->second = graph_.add_constant(initializer->second, name);
+    return Binding::of(entry->second);
+  }
+  fail(ErrorKind::InvalidArgument, "{}: nothing before it defines '{}'", graph_.origin, name);
+}
+
+void Lowering::fold(ValueId value) {
+  // A choice among more expressions than this costs more than the loads that it would replace.
+  constexpr int64_t kLongestChoice = 16;
+  const Shape shape = graph_[value].shape;
+  const std::optional<int64_t> count = small_count(shape);
+  if (!count || (*count > 0 && values_read_by(graph_.nodes.back()).empty())) return;
+
+  std::vector<Expr> elements;
+  for (int64_t number = 0; number < *count; ++number) {
+    elements.push_back(resolver_.known(value, unflatten(number, shape)));
+    if (!elements.back()) return;
+  }
+  Value& folded = graph_.values[value];
+  if (std::optional<Tensor> tensor = tensor_of(folded.type, shape, elements)) {
+    graph_.nodes.pop_back();
+    folded.kind = ValueKind::Constant;
+    folded.number = -1;
+    folded.tensor = std::move(*tensor);
+  } else if (*count <= kLongestChoice) {
+    graph_.nodes.back().primitive = Map{pick(elements, flatten(axes_of(shape), shape))};
+  }
+}
+
+int64_t Lowering::answer(const Dim& question) {
+  if (question.is_constant()) return question.constant();
+  if (const auto found = answers_.find(question.fingerprint()); found != answers_.end()) return found->second;
+  if (graph_.guards.size() == assumptions_.answers.size()) {
+    graph_.open_question = question;
+    throw OpenQuestion();
+  }
+  const int64_t value = assumptions_.answers[graph_.guards.size()];
+  graph_.guards.push_back({question, value});
+  answers_.emplace(question.fingerprint(), value);
+  return value;
+}
+
+Dim Lowering::run_number() {
+  if (!run_number_) run_number_ = graph_.add_symbol({.kind = Symbol::Kind::RunNumber});
+  return *run_number_;
+}
+
+std::optional<Tensor> tensor_of(DType type, const Shape& shape, const std::vector<Expr>& elements) {
+  if (!std::ranges::all_of(elements, is_constant)) return std::nullopt;
+  std::vector<std::byte> bytes((elements.size() + 1) * size_of(type));
+  for (size_t number = 0; number < elements.size(); ++number) {
+    write_scalar(elements[number].scalar(), type, &bytes[number * size_of(type)]);
+  }
+  std::vector<int64_t> sizes;
+  for (const Dim& size : shape) sizes.push_back(size.constant());
+  return Tensor::copy_of(type, std::move(sizes), bytes.data());
+}
+
+Expr pick(std::span<const Expr> elements, const Dim& number) {
+  Expr chosen = elements.back();
+  for (int64_t other = std::ssize(elements) - 2; other >= 0; --other) {
+    chosen = select(equal(number, Dim(other)), elements[other], chosen);
+  }
+  return chosen;
+}
+
+}  // namespace kiln

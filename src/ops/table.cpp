@@ -1,0 +1,154 @@
+#include "ops/table.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "base/error.hpp"
+#include "ops/support.hpp"
+
+namespace kiln {
+namespace {
+
+constexpr int kNewestOpset = 28;
+
+const std::map<std::string_view, const Operator*>& table() {
+  static const auto rows = [] {
+    std::map<std::string_view, const Operator*> by_name;
+    for (const Operators family : {
+             elementwise_operators(),
+             generator_operators(),
+             reshaping_operators(),
+             slicing_operators(),
+             gathering_operators(),
+             reduction_operators(),
+             normalization_operators(),
+             matmul_operators(),
+             convolution_operators(),
+             pooling_operators(),
+             resize_operators(),
+             attention_operators(),
+         }) {
+      for (const Operator& row : family) KILN_ASSERT(by_name.emplace(row.name, &row).second);
+    }
+    return by_name;
+  }();
+  return rows;
+}
+
+std::string full_name(const ModelNode& node) {
+  return node.domain.empty() || node.domain == "ai.onnx" ? node.op_type : node.domain + "::" + node.op_type;
+}
+
+// A newer opset may give an operator another meaning.
+int last_opset(const Operator& row) { return row.name.find("::") == std::string_view::npos ? kNewestOpset : 1; }
+
+std::vector<std::string_view> split(std::string_view text, char separator) {
+  std::vector<std::string_view> words;
+  while (!text.empty()) {
+    words.push_back(text.substr(0, text.find(separator)));
+    text.remove_prefix(std::min(text.size(), words.back().size() + 1));
+  }
+  return words;
+}
+
+std::optional<std::string> why_not_attribute(const Operator& row, const std::string& name, const Attribute& attribute) {
+  for (const std::string_view known : split(row.attributes, ' ')) {
+    const std::vector<std::string_view> sides = split(known, '=');
+    if (sides[0] != name) continue;
+    if (sides.size() == 1) return std::nullopt;
+    std::string value;
+    if (const auto* text = std::get_if<std::string>(&attribute)) value = *text;
+    if (const auto* number = std::get_if<int64_t>(&attribute)) value = std::to_string(*number);
+    const std::vector<std::string_view> choices = split(sides[1], '|');
+    if (std::ranges::find(choices, value) != choices.end()) return std::nullopt;
+    return format("attribute {} is '{}', which is not one of {}", name, value, join(choices));
+  }
+  return format("attribute {} is not known", name);
+}
+
+int used_count(const std::vector<std::string>& names) {
+  size_t count = names.size();
+  while (count > 0 && names[count - 1].empty()) --count;
+  return static_cast<int>(count);
+}
+
+bool contains(Types types, DType type) {
+  switch (types) {
+    case Types::Numbers: return type != DType::Bool;
+    case Types::Floats: return is_float(type);
+    case Types::Integers: return is_integer(type);
+    case Types::Bool: return type == DType::Bool;
+    default: return true;
+  }
+}
+
+std::string_view name_of(Types types) {
+  switch (types) {
+    case Types::Numbers: return "floats, integers";
+    case Types::Floats: return "floats";
+    case Types::Integers: return "integers";
+    case Types::Bool: return "bool";
+    default: return "all";
+  }
+}
+
+std::optional<std::string> why_not_types(const std::vector<std::string>& names, std::span<const DType> types) {
+  for (size_t number = 0; number < std::min(names.size(), types.size()); ++number) {
+    if (names[number].empty() || (types[number] != DType::Undefined && is_known(types[number]))) continue;
+    return format("'{}' has ONNX element type {}, which is not supported", names[number],
+                  static_cast<int>(types[number]));
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+const Operator* find_operator(const ModelNode& node) {
+  const auto found = table().find(full_name(node));
+  return found == table().end() ? nullptr : found->second;
+}
+
+std::optional<std::string> why_not_in_table(const ModelNode& node) {
+  const Operator* row = find_operator(node);
+  if (row == nullptr) return format("operator {} is not supported", full_name(node));
+  if (node.opset < row->first_opset || node.opset > last_opset(*row)) {
+    return format("{} is supported in opsets {} to {}, not {}", row->name, row->first_opset, last_opset(*row),
+                  node.opset);
+  }
+  if (used_count(node.inputs) > row->max_inputs) return format("input {} is not known", used_count(node.inputs) - 1);
+  if (used_count(node.outputs) > row->max_outputs)
+    return format("output {} is not known", used_count(node.outputs) - 1);
+  for (const auto& [name, attribute] : node.attributes) {
+    if (auto reason = why_not_attribute(*row, name, attribute)) return reason;
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> why_unsupported(const ModelNode& node, std::span<const DType> input_types,
+                                           std::span<const DType> output_types) {
+  if (auto reason = why_not_in_table(node)) return reason;
+  if (auto reason = why_not_types(node.inputs, input_types)) return reason;
+  if (auto reason = why_not_types(node.outputs, output_types)) return reason;
+  const Operator& row = *find_operator(node);
+  const std::span<const DType> leading = input_types.empty() ? output_types : input_types;
+  if (!leading.empty() && !contains(row.types, leading[0])) {
+    return format("{} is supported for {}, not {}", row.name, name_of(row.types), leading[0]);
+  }
+  return row.decline ? row.decline({node, input_types, output_types}) : std::nullopt;
+}
+
+std::string operator_table_markdown() {
+  std::string text = "| Operator | Opsets | Types | Attributes |\n|---|---|---|---|\n";
+  for (const auto& [name, row] : table()) {
+    const std::string attributes = join(split(row->attributes, ' '), ", ", [](std::string_view attribute) {
+      const std::vector<std::string_view> sides = split(attribute, '=');
+      return sides.size() == 1 ? std::string(sides[0]) : format("{} ({})", sides[0], join(split(sides[1], '|')));
+    });
+    const int last = last_opset(*row);
+    const std::string opsets = row->first_opset == last ? format("{}", last) : format("{}-{}", row->first_opset, last);
+    text += format("| {} | {} | {} | {} |\n", name, opsets, name_of(row->types), attributes);
+  }
+  return text;
+}
+
+}  // namespace kiln
