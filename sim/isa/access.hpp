@@ -1,0 +1,55 @@
+#pragma once
+
+#include "sim/isa/lanes.hpp"
+
+// Every access to memory goes through these, which check it and find the host bytes behind it.
+namespace kiln::sim {
+
+// A shared address names a block of the cluster in its top byte: zero for the thread's own, else the rank plus one.
+constexpr u32 rank_shift = 24;
+
+struct SharedPlace {
+  Block* block;
+  u32 offset;
+};
+
+// Sizes are powers of two up to 16, and addresses must be multiples of them.
+Lanes<u64> addresses_of(const Warp& warp, Operand base, s64 offset);
+void locate(Warp& warp, Space space, const Lanes<u64>& addresses, u32 size, Access access, Mask mask,
+            Lanes<u8*>& places);
+
+u8* locate_global_range(Warp& warp, u64 address, u64 size, Access access);
+SharedPlace locate_shared(Warp& warp, u64 address, u32 size, u32 alignment);
+void check_alignment(u64 address, u64 alignment);
+
+// These check one access to shared memory against its history and record it, as `stamp`. `now` names the thread.
+inline void note_read(const Warp& warp, SharedMemory& shared, u32 offset, u32 size, Stamp now, Stamp stamp) {
+  const u32* seen = warp.seen.data();
+  shared.for_cells(offset, size, [&](Cell& cell) {
+    if (!cell.write.is_before(now, seen)) fail_race(warp, cell.write, true, false, offset);
+    // A reader that this one already follows need not be remembered.
+    if (cell.read.agent() != stamp.agent() && cell.read.tick() > seen[cell.read.agent()]) cell.earlier_read = cell.read;
+    cell.read = stamp;
+  });
+}
+
+// An unordered write of the bytes that are there already is harmless, so `unchanged` allows it after another write.
+inline void note_write(const Warp& warp, SharedMemory& shared, u32 offset, u32 size, Stamp now, Stamp stamp,
+                       bool atomic = false, bool unchanged = false) {
+  const u32* seen = warp.seen.data();
+  shared.for_cells(offset, size, [&](Cell& cell) {
+    const bool harmless = (atomic && cell.atomic) || (unchanged && cell.write.tick() != Stamp::in_flight);
+    if (!cell.write.is_before(now, seen) && !harmless) fail_race(warp, cell.write, true, true, offset);
+    if (!cell.read.is_before(now, seen)) fail_race(warp, cell.read, false, true, offset);
+    if (!cell.earlier_read.is_before(now, seen)) fail_race(warp, cell.earlier_read, false, true, offset);
+    cell = {.write = stamp, .atomic = atomic};
+  });
+  if (size == 16) shared.rejoin(offset);
+}
+
+// Takes the modifiers that only steer caches. Returns whether a cache policy follows the other operands.
+bool take_cache_hints(Decoder& decoder);
+// Takes .relaxed, .acquire and the like with their scope. Returns whether there was one.
+bool take_memory_order(Decoder& decoder);
+
+}  // namespace kiln::sim

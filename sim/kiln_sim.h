@@ -1,0 +1,37 @@
+/* Test hooks of the simulated driver. Besides these, the library exports the entry points of cuda.h.
+ * A call's name may be given with or without its version suffix: "cuMemAlloc" or "cuMemAlloc_v2". */
+#pragma once
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Calls of one entry point since the counts were reset; of all entry points for NULL or "". */
+uint64_t kiln_sim_call_count(const char* name);
+/* Kernels launched since the counts were reset, those in graphs included. */
+uint64_t kiln_sim_launch_count(void);
+/* The same for one CUstream. NULL stands for the default streams. */
+uint64_t kiln_sim_stream_launch_count(void* stream);
+void kiln_sim_reset_counts(void);
+
+/* Makes the n-th call of `name` from now on return the CUresult `error`; n = 0 means every call. */
+void kiln_sim_fail_call(const char* name, uint64_t n, int error);
+/* Drops injected failures, the last fault's text, and the error that a fault leaves on its context. */
+void kiln_sim_clear_faults(void);
+/* Why the latest call or kernel failed, or "". Valid until this thread asks again. */
+const char* kiln_sim_last_fault(void);
+
+/* Device and pinned allocations not yet freed, and the bytes of device memory among them. */
+uint64_t kiln_sim_live_allocations(void);
+uint64_t kiln_sim_live_bytes(void);
+/* Contexts, streams, events, modules, linkers, pools and graphs not yet destroyed. */
+uint64_t kiln_sim_live_handles(void);
+
+/* Forgets every context, handle, allocation, count and fault. The next cuInit reads the environment again. */
+void kiln_sim_restart(void);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,183 @@
+#include <algorithm>
+#include <exception>
+#include <mutex>
+#include <system_error>
+#include <thread>
+
+#include "sim/machine/warp.hpp"
+
+namespace kiln::sim {
+namespace {
+
+using std::chrono::steady_clock;
+
+// Starting threads costs more than most launches in tests take.
+constexpr auto time_before_helpers = std::chrono::microseconds(500);
+// Passes of a polling loop, with nothing changing anywhere, that count as forever.
+constexpr u32 hopeless_polls = 100000;
+
+// Clusters are kept between launches for the sake of their buffers.
+class Spares {
+ public:
+  std::unique_ptr<Cluster> take() {
+    const std::lock_guard lock(mutex_);
+    if (clusters_.empty()) return std::make_unique<Cluster>();
+    std::unique_ptr<Cluster> cluster = std::move(clusters_.back());
+    clusters_.pop_back();
+    return cluster;
+  }
+  void give(std::unique_ptr<Cluster> cluster) {
+    constexpr size_t most_kept = 16;
+    const std::lock_guard lock(mutex_);
+    if (clusters_.size() < most_kept) clusters_.push_back(std::move(cluster));
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Cluster>> clusters_;
+};
+
+Spares& spares() {
+  static auto* instance = new Spares;  // Never destroyed: a host may launch from its own static destructors.
+  return *instance;
+}
+
+// Hands out clusters in order. A host thread takes on another while its own waits, up to what the GPU would hold.
+class Grid {
+ public:
+  Grid(const Launch& launch, AddressSpace& memory, const Rivals& rivals, const Settings& settings, u64 nanoseconds)
+      : launch_(launch),
+        memory_(memory),
+        rivals_(rivals),
+        settings_(settings),
+        nanoseconds_(nanoseconds),
+        total_(launch.grid.volume() / launch.cluster.volume()),
+        resident_limit_(std::max<u64>(launch.resident_blocks / launch.cluster.volume(), 1)) {
+    if (rivals.record) outcome_.footprint = std::make_shared<Footprint>();
+  }
+
+  Outcome run() {
+    work(true);
+    for (std::thread& helper : helpers_) helper.join();
+    if (failure_) std::rethrow_exception(failure_);
+    return outcome_;
+  }
+
+ private:
+  void work(bool leads) {
+    try {
+      Worker worker{launch_, *launch_.program, memory_, settings_, abandoned_, nanoseconds_};
+      if (rivals_.matter()) worker.tracker = std::make_unique<Tracker>(rivals_);
+      run_clusters(worker, leads);
+      const std::lock_guard lock(mutex_);
+      if (rivals_.record) outcome_.footprint->absorb(worker.tracker->footprint());
+      outcome_.triggered_early |= worker.triggered_early;
+      outcome_.instructions += worker.instructions;
+    } catch (...) {
+      const std::lock_guard lock(mutex_);
+      if (!failure_) failure_ = std::current_exception();
+      abandoned_ = true;
+    }
+  }
+
+  bool claim(u64& index) {
+    const std::lock_guard lock(mutex_);
+    if (next_ == total_ || resident_ == resident_limit_) return false;
+    ++resident_;
+    index = next_++;
+    return true;
+  }
+
+  void retire() {
+    const std::lock_guard lock(mutex_);
+    --resident_;
+  }
+
+  void start_helpers() {
+    const u64 count = std::min<u64>(settings_.threads, total_) - 1;
+    try {
+      while (helpers_.size() < count) helpers_.emplace_back([this] { work(false); });
+    } catch (const std::system_error&) {
+      return;  // The threads that there are will do all the work.
+    }
+  }
+
+  // Returns whether any made progress. A finished cluster leaves the list for `vacant`.
+  bool advance(std::vector<std::unique_ptr<Cluster>>& running, std::unique_ptr<Cluster>& vacant) {
+    bool progressed = false;
+    for (std::unique_ptr<Cluster>& cluster : running) {
+      progressed |= cluster->run();
+      if (cluster->live_warps > 0 && !cluster->spinning) cluster->fail_deadlocked();
+      if (cluster->live_warps > 0) continue;
+      retire();
+      vacant = std::move(cluster);
+    }
+    std::erase(running, nullptr);
+    return progressed;
+  }
+
+  void run_clusters(Worker& worker, bool may_start_helpers) {
+    const auto started = steady_clock::now();
+    std::vector<std::unique_ptr<Cluster>> running;
+    std::unique_ptr<Cluster> vacant;
+    u32 idle_polls = 0;
+    u64 events_seen = 0;
+    ++busy_workers_;
+    while (!abandoned_) {
+      u64 index = 0;
+      bool progressed = advance(running, vacant);
+      if ((running.empty() || !progressed) && claim(index)) {
+        const bool fresh = !vacant;
+        running.push_back(fresh ? spares().take() : std::move(vacant));
+        running.back()->start(worker, index, fresh);
+        progressed = true;
+      }
+      if (running.empty()) break;
+      if (may_start_helpers && total_ > 1 && steady_clock::now() - started > time_before_helpers) {
+        may_start_helpers = false;
+        start_helpers();
+      }
+      if (progressed) {
+        if (idle_polls > 0) ++busy_workers_;
+        idle_polls = 0;
+        ++events_;
+        continue;
+      }
+      if (idle_polls == 0) --busy_workers_;
+      const bool others_move = busy_workers_ > 0 || events_ != events_seen;
+      events_seen = events_;
+      idle_polls = others_move ? 1 : idle_polls + static_cast<u32>(running.size());
+      if (others_move) std::this_thread::yield();
+      if (idle_polls > hopeless_polls) running.front()->fail_deadlocked();
+    }
+    if (idle_polls == 0) --busy_workers_;
+    if (vacant) spares().give(std::move(vacant));
+  }
+
+  const Launch& launch_;
+  AddressSpace& memory_;
+  const Rivals& rivals_;
+  const Settings& settings_;
+  const u64 nanoseconds_;
+  const u64 total_;
+  const u64 resident_limit_;
+  std::vector<std::thread> helpers_;
+  std::atomic<bool> abandoned_ = false;
+  std::atomic<u32> busy_workers_ = 0;
+  std::atomic<u64> events_ = 0;
+
+  std::mutex mutex_;
+  u64 next_ = 0;
+  u64 resident_ = 0;
+  std::exception_ptr failure_;
+  Outcome outcome_;
+};
+
+}  // namespace
+
+Outcome run_launch(const Launch& launch, AddressSpace& memory, const Rivals& rivals, const Settings& settings,
+                   u64 nanoseconds) {
+  return Grid(launch, memory, rivals, settings, nanoseconds).run();
+}
+
+}  // namespace kiln::sim

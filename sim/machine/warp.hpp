@@ -1,0 +1,229 @@
+#pragma once
+
+#include <atomic>
+#include <bit>
+#include <chrono>
+
+#include "sim/machine/launch.hpp"
+#include "sim/machine/shared_memory.hpp"
+
+namespace kiln::sim {
+
+struct Block;
+struct Cluster;
+
+template <class T>
+using Lanes = std::array<T, warp_size>;
+
+template <class Visit>
+void for_lanes(Mask mask, Visit visit) {
+  for (; mask; mask &= mask - 1) visit(static_cast<u32>(std::countr_zero(mask)));
+}
+
+// What one host thread needs while it runs blocks of one launch.
+struct Worker {
+  // The allocation that an instruction touched last, as it will probably do again.
+  struct Window {
+    u64 base = 0;
+    u64 size = 0;
+    u8* bytes = nullptr;
+  };
+
+  const Launch& launch;
+  const Program& program;
+  AddressSpace& memory;
+  const Settings& settings;
+  const std::atomic<bool>& abandoned;
+  u64 start_nanoseconds = 0;
+  u64 instructions = 0;
+  std::unique_ptr<Tracker> tracker;
+  std::array<Window, 64> windows{};
+  bool triggered_early = false;
+};
+
+// A cp.async whose lanes have not all been waited for.
+struct PendingCopy {
+  Mask lanes;
+  u32 size;
+  u32 pc;
+  Lanes<u32> offsets;
+  Lanes<u32> groups;
+};
+
+// A wgmma, or a bulk store's read of shared memory. It takes effect only when its group is waited for.
+struct PendingWork {
+  PendingWork() = default;
+  PendingWork(const PendingWork&) = delete;
+  PendingWork& operator=(const PendingWork&) = delete;
+  virtual ~PendingWork() = default;
+  virtual void complete(Warp& warp) = 0;
+
+  u32 group = 0;
+  u32 lane = 0;
+  u32 pc = 0;
+};
+
+// Lanes diverge into paths. The path with the lowest pc runs first, and paths merge where they meet.
+struct Warp {
+  struct Path {
+    u32 pc;
+    Mask lanes;
+    bool stalled;
+  };
+  enum class State : u8 { Ready, AtBarrier, AtGridWait, Exited };
+
+  u8* registers = nullptr;
+  // Of the running path. While an instruction runs, pc is that of the next.
+  u32 pc = 0;
+  Mask active = 0;
+  u32 stop_pc = 0;
+  bool stalled = false;
+  State state = State::Ready;
+  Mask live = 0;
+  std::vector<Path> paths;
+
+  Worker* worker = nullptr;
+  Block* block = nullptr;
+  u32 index = 0;
+  u32 agent = 0;
+  Clock seen;
+  // The lane to name if the running instruction fails.
+  u32 lane = 0;
+
+  // A hash of what this pass of a loop has read from other threads. The same twice over means that it is spinning.
+  u64 polled = 0;
+  u64 polled_before = 0;
+
+  std::vector<PendingCopy> copies;
+  Lanes<u32> copy_groups{};
+  std::vector<std::unique_ptr<PendingWork>> bulk_stores;
+  Lanes<u32> bulk_groups{};
+  std::vector<std::unique_ptr<PendingWork>> products;
+  u32 product_groups = 0;
+  bool products_fenced = false;
+  u32 cluster_phase = 0;
+  std::vector<u8> local_memory;
+
+  template <class T>
+  T* lanes(Operand operand) const {
+    return reinterpret_cast<T*>(registers + operand.offset());
+  }
+  Mask predicate(Operand operand) const {
+    return *lanes<Mask>(operand) ^ (operand.is(Operand::negated) ? all_lanes : 0);
+  }
+  void set_predicate(Operand operand, Mask value, Mask mask) const {
+    Mask& bits = *lanes<Mask>(operand);
+    bits = (bits & ~mask) | (value & mask);
+  }
+  u64 get(Operand operand, u32 at) const {
+    return operand.is(Operand::wide) ? lanes<u64>(operand)[at] : lanes<u32>(operand)[at];
+  }
+  void set(Operand operand, u32 at, u64 value) const {
+    if (operand.is(Operand::wide)) {
+      lanes<u64>(operand)[at] = value;
+    } else {
+      lanes<u32>(operand)[at] = static_cast<u32>(value);
+    }
+  }
+
+  Stamp stamp() const { return {seen[agent] + 1, pc - 1, agent}; }
+  // Orders the lanes' earlier accesses before their later ones.
+  void tick() { ++seen[agent]; }
+
+  // Lets other paths and warps run first.
+  void yield() {
+    stalled = true;
+    stop_pc = 0;
+  }
+  // The same, and then runs this instruction again.
+  void retry() {
+    --pc;
+    yield();
+  }
+  // For a collective instruction: true if all of `members` are here, else it is retried when more have come.
+  bool gather(Mask mask, Mask members) {
+    if (members & live & ~mask) return wait_for_members(mask, members);
+    tick();
+    return true;
+  }
+  bool wait_for_members(Mask mask, Mask members);
+  void note_poll(u64 address, u64 value) { polled = (polled + address + value * 0x9E3779B97F4A7C15) * 31 | 1; }
+};
+
+struct Barrier {
+  u32 arrived = 0;
+  // In warps; zero for all that have not exited.
+  u32 expected = 0;
+  Mask waiting = 0;
+  u32 true_count = 0;
+  u32 thread_count = 0;
+  Clock clock;
+};
+
+struct Mbarrier {
+  u32 offset = 0;
+  u32 agent = 0;
+  u32 expected = 0;
+  s32 pending = 0;
+  s64 pending_bytes = 0;
+  u32 phase = 0;
+  // Phases before the latest mbarrier.init, so that the agent's ticks never repeat.
+  u32 first_tick = 0;
+  Stamp initialised;
+  Clock arrivals;
+  Clock completed;
+};
+
+struct Block {
+  Cluster* cluster = nullptr;
+  Dim3 position;
+  u32 rank = 0;
+  Warp* warps = nullptr;
+  u32 warp_count = 0;
+  u32 live_warps = 0;
+  // Whether griddepcontrol.wait has returned.
+  bool waited = false;
+  SharedMemory shared;
+  std::array<Barrier, 16> barriers;
+  Clock exited;
+  std::vector<Mbarrier> mbarriers;
+};
+
+// The blocks that run together on one host thread: just one, unless the launch has clusters.
+struct Cluster {
+  static constexpr u32 mbarriers_per_block = 64;
+
+  std::vector<Block> blocks;
+  std::vector<Warp> warps;
+  u32 live_warps = 0;
+  // Counts events that may let a waiting warp go on.
+  u64 progress = 0;
+  bool spinning = false;
+  u32 loop_passes = 0;
+  std::chrono::steady_clock::time_point started;
+  // For each agent, the tick up to which fence.proxy.async has shown its writes to the asynchronous proxy.
+  Clock fenced;
+  Barrier barrier;
+  Clock barrier_completed;
+  u32 barrier_phase = 0;
+
+  // Starts the cluster with this index in the grid. `fresh` says that the last one belonged to another launch.
+  void start(Worker& worker, u64 index, bool fresh);
+  // Runs until every warp has exited or none makes progress. Returns whether any did.
+  bool run();
+  [[noreturn]] void fail_deadlocked() const;
+  std::string describe_thread(u32 agent, u32 lane) const;
+
+ private:
+  void start_warp(Warp& warp, u64 index, bool fresh);
+  void take_turn(Warp& warp);
+  bool end_grid_waits();
+
+  std::vector<u8> register_files_;
+  std::vector<u32> order_;
+  Random random_;
+};
+
+[[noreturn]] void fail_race(const Warp& warp, Stamp earlier, bool earlier_wrote, bool writes, u32 offset);
+
+}  // namespace kiln::sim
