@@ -7,12 +7,14 @@
 #include <unordered_map>
 
 #include "base/error.hpp"
+#include "eval/dense.hpp"
 #include "eval/evaluate.hpp"
 #include "graph/scalar.hpp"
 
 namespace kiln {
 namespace {
 
+using namespace eval;
 using Sizes = std::vector<int64_t>;
 
 int64_t count_of(std::span<const int64_t> sizes) {
@@ -28,46 +30,6 @@ void for_each_position(std::span<int64_t> position, std::span<const int64_t> siz
     for (size_t axis = sizes.size(); axis-- > 0 && ++position[axis] == sizes[axis];) position[axis] = 0;
   }
 }
-
-Scalar element_of(const Tensor& tensor, int64_t number) {
-  KILN_ASSERT(number >= 0 && number < tensor.element_count());
-  return read_scalar(tensor.type, tensor.data.get() + number * size_of(tensor.type));
-}
-
-// A tensor that is being written.
-struct Output {
-  Output(DType type, Sizes shape) : tensor{type, std::move(shape), {}} {
-    const auto storage = std::make_shared<std::vector<std::byte>>(tensor.byte_count() + 1);
-    bytes = storage->data();
-    tensor.data = {storage, bytes};
-  }
-
-  void set(int64_t number, const Scalar& x) const {
-    KILN_ASSERT(number >= 0 && number < tensor.element_count());
-    write_scalar(x, tensor.type, bytes + number * size_of(tensor.type));
-  }
-
-  Tensor tensor;
-  std::byte* bytes;
-};
-
-// Combines elements, floats in double precision.
-class Accumulator {
- public:
-  Accumulator(ReduceOp op, DType type)
-      : op_(combiner_of(op)), total_(widened(identity_of(op, compute_type(type)).scalar())) {}
-
-  static Scalar widened(const Scalar& x) { return is_float(x.type) ? Scalar{DType::F64, 0, x.real} : x; }
-  void add(const Scalar& x) { total_ = compute(op_, total_, widened(x)); }
-  void add_product(const Scalar& a, const Scalar& b) {
-    add(compute(Op::Mul, convert(a, total_.type), convert(b, total_.type)));
-  }
-  const Scalar& total() const { return total_; }
-
- private:
-  Op op_;
-  Scalar total_;
-};
 
 struct State {
   const Graph& graph;
@@ -249,8 +211,10 @@ class NodeRunner {
   }
 
   template <typename Dense>
-  void operator()(const Dense&) {
-    fail(ErrorKind::Internal, "{}: the interpreter lacks this primitive", node_.origin);
+  void operator()(const Dense& primitive) {
+    std::vector<Tensor> inputs;
+    for (const ValueId id : node_.inputs) inputs.push_back(state_.tensors[id]);
+    run_dense(primitive, inputs, outputs_);
   }
 
  private:

@@ -9,27 +9,28 @@
 // The primitives that are not fused. They read their node's inputs and write its outputs as dense row-major tensors.
 namespace kiln {
 
-// [outer, length, inner] -> the running `op` along the middle axis.
+// A tensor -> the running `op` along one axis.
 struct Scan {
+  int axis = 0;
   ReduceOp op = ReduceOp::Sum;
   bool exclusive = false;
   bool reverse = false;
 };
 
-// [rows, length] -> the first `count` values [rows, count] of each row in order, and their I64 positions. Equal values
-// keep their order, and NaN is the largest. The length is below 2^31.
+// [rows..., length] -> the first `count` values [rows..., count] of each row in order, and their I64 positions. Equal
+// values keep their order, and NaN is the largest. The length is below 2^31.
 struct Sort {
   bool descending = false;
 };
 
-// base (any shape), I64 targets [n], updates [n, width] -> base, with element number targets[i] + j replaced by or
+// base, I64 targets [i...], updates [i..., j...] -> base, with element number targets[i] + j replaced by or
 // combined with updates[i, j]. A negative target is skipped, and the others are in range. Which of several updates
 // replaces an element is not defined. Combining needs a type of 32 or 64 bits.
 struct Scatter {
   std::optional<ReduceOp> op;
 };
 
-// Bool [n] -> I64 [n] that starts with the positions of the true elements in order, and their I64 count [].
+// n Bools, of any shape -> I64 [n] that starts with the numbers of the true elements in order, and their I64 count [].
 struct Compact {};
 
 // F32 boxes [rows, n, 4] (two low coordinates, then two high ones), Bool eligible [rows, n] (true, then false), I64

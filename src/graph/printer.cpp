@@ -28,7 +28,7 @@ std::string describe(const Attention& attention) {
 
 std::string describe(const ReadBack& read) { return format("read back from s{}", read.first_symbol); }
 std::string describe(const Scan& scan) {
-  return format("scan {}{}{}", name_of(combiner_of(scan.op)), scan.exclusive ? " exclusive" : "",
+  return format("scan {} along {}{}{}", name_of(combiner_of(scan.op)), scan.axis, scan.exclusive ? " exclusive" : "",
                 scan.reverse ? " reverse" : "");
 }
 std::string describe(const Sort& sort) { return sort.descending ? "sort descending" : "sort ascending"; }

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "base/error.hpp"
 #include "graph/graph.hpp"
 
@@ -56,24 +58,29 @@ class Verifier {
   }
 
   void verify_dense(const Node& node) const {
-    const auto ranks = [&](const std::vector<ValueId>& values, size_t first = 0) {
+    const auto ranks = [&](const std::vector<ValueId>& values) {
       std::vector<int> result;
-      for (size_t n = first; n < values.size(); ++n) result.push_back(graph_[values[n]].rank());
+      for (const ValueId id : values) result.push_back(graph_[id].rank());
       return result;
     };
     const auto expect_ranks = [&](const std::vector<int>& inputs, const std::vector<int>& outputs) {
       expect(ranks(node.inputs) == inputs && ranks(node.outputs) == outputs, "the operands have the wrong ranks");
     };
     const Primitive& primitive = node.primitive;
-    if (std::holds_alternative<Scan>(primitive)) expect_ranks({3}, {3});
-    if (std::holds_alternative<Sort>(primitive)) expect_ranks({2}, {2, 2});
-    if (std::holds_alternative<Compact>(primitive)) expect_ranks({1}, {1, 0});
+    const int rank = node.inputs.empty() ? 0 : graph_[node.inputs[0]].rank();
+    if (const auto* scan = std::get_if<Scan>(&primitive)) {
+      expect_ranks({rank}, {rank});
+      expect(scan->axis >= 0 && scan->axis < rank, "a scan's axis is out of range");
+    }
+    if (std::holds_alternative<Sort>(primitive)) expect_ranks({std::max(rank, 1)}, {rank, rank});
+    if (std::holds_alternative<Compact>(primitive)) expect_ranks({rank}, {1, 0});
     if (std::holds_alternative<Suppress>(primitive)) expect_ranks({3, 2, 0, 0}, {2});
     if (std::holds_alternative<Recurrence>(primitive)) {
       expect_ranks(node.inputs.size() > 4 ? std::vector{5, 4, 4, 1, 3} : std::vector{5, 4, 4, 1}, {4, 4});
     }
     if (const auto* scatter = std::get_if<Scatter>(&primitive)) {
-      expect(ranks(node.inputs, 1) == std::vector{1, 2}, "the operands have the wrong ranks");
+      expect(node.inputs.size() == 3 && graph_[node.inputs[1]].rank() <= graph_[node.inputs[2]].rank(),
+             "a scatter's updates do not match its targets");
       expect(!scatter->op || size_of(graph_[node.inputs[0]].type) >= 4, "a scatter combines narrow elements");
     }
   }

@@ -55,5 +55,9 @@ Operators convolution_operators();
 Operators pooling_operators();
 Operators resize_operators();
 Operators attention_operators();
+Operators scattering_operators();
+Operators sorting_operators();
+Operators selection_operators();
+Operators recurrent_operators();
 
 }  // namespace kiln

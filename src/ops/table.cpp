@@ -27,6 +27,10 @@ const std::map<std::string_view, const Operator*>& table() {
              pooling_operators(),
              resize_operators(),
              attention_operators(),
+             scattering_operators(),
+             sorting_operators(),
+             selection_operators(),
+             recurrent_operators(),
          }) {
       for (const Operator& row : family) KILN_ASSERT(by_name.emplace(row.name, &row).second);
     }

@@ -88,7 +88,7 @@ void write_positions(const Job& job, const Segments& segments, std::optional<Buf
 }  // namespace
 
 void generate(const Compact& /*compact*/, const Job& job) {
-  const Dim elements = job.input(0).shape[0];
+  const Dim elements = product(job.input(0).shape);
   const Dim length = max(ceil_div(ceil_div(elements, kTile), 8 * job.processors()), 2) * kTile;
   const Segments segments{elements, length, max(ceil_div(elements, length), 1)};
   std::optional<BufferId> counts;

@@ -9,7 +9,8 @@ namespace kiln::dense {
 namespace {
 
 struct Schedule {
-  int items;  // consecutive elements of a thread
+  Shape shape;  // outer, length, inner
+  int items;    // consecutive elements of a thread
   bool vectorized;
   int line_threads;
   bool lines_are_rows;  // otherwise neighbouring threads take neighbouring lines
@@ -22,10 +23,11 @@ struct Schedule {
   int tile() const { return items * line_threads; }
 };
 
-Schedule schedule_for(const Job& job) {
-  const Shape& shape = job.input(0).shape;
-  const Dim& length = shape[1];
-  Schedule s{};
+Schedule schedule_for(const Scan& scan, const Job& job) {
+  const std::span<const Dim> sizes = job.input(0).shape;
+  const Dim& length = sizes[scan.axis];
+  const Shape shape{product(sizes.first(scan.axis)), length, product(sizes.subspan(scan.axis + 1))};
+  Schedule s{shape};
   s.lines_are_rows = shape[2] == 1;
   s.lines = shape[0] * shape[2];
   s.vectorized = s.lines_are_rows && length.is_multiple_of(4);
@@ -91,7 +93,7 @@ class ScanKernel {
 
  private:
   ptx::Value widen(const ptx::Value& x) const { return convert(x, writer_.index_type()); }
-  ptx::Value length() { return writer_.size(job_.input(0).shape[1]); }
+  ptx::Value length() { return writer_.size(s_.shape[1]); }
   ptx::Value has(const ptx::Value& position) { return has_line_ & (position < length()); }
 
   void for_each_tile(const std::function<void(const ptx::Value&)>& body) {
@@ -103,7 +105,7 @@ class ScanKernel {
 
   // Of the lowest of `count` elements from `position` on, in the order of the scan.
   ptx::Address address(const ptx::Address& tensor, const ptx::Value& position, int count) {
-    const Shape& shape = job_.input(0).shape;
+    const Shape& shape = s_.shape;
     const ptx::Values line = writer_.unflatten(line_, Shape{shape[0], shape[2]});
     const ptx::Value place = scan_.reverse ? length() - count - position : position;
     return tensor.element((line[0] * length() + place) * writer_.size(shape[2]) + line[1], size_of(type_));
@@ -177,7 +179,7 @@ class ScanKernel {
 }  // namespace
 
 void generate(const Scan& scan, const Job& job) {
-  const Schedule schedule = schedule_for(job);
+  const Schedule schedule = schedule_for(scan, job);
   std::optional<BufferId> totals;
   if (const Dim is_cut = is_above(schedule.segments, 1); is_cut != 0) {
     totals =

@@ -44,7 +44,7 @@ void combine_atomically(const ptx::Address& address, ReduceOp op, DType type, co
 void apply_updates(const Scatter& scatter, const Job& job) {
   const DType type = job.input(0).type;
   const int bytes = size_of(type);
-  const Shape& shape = job.input(2).shape;
+  const Shape shape{product(job.input(1).shape), product(std::span(job.input(2).shape).subspan(job.input(1).rank()))};
   KernelWriter writer(job.context);
   start_kernel();
   const ptx::Value number = grid_thread(writer.index_type());

@@ -291,9 +291,9 @@ void generate(const Sort& sort, const Job& job) {
                         sort.descending,
                         input.type,
                         key_type_of(input.type),
-                        input.shape[0],
-                        input.shape[1],
-                        job.output(0).shape[1]};
+                        product(std::span(input.shape).first(input.rank() - 1)),
+                        input.shape.back(),
+                        job.output(0).shape.back()};
   // A row of unknown length counts as short if one warp can sort it.
   const int64_t bound = problem.length.range().max;
   const int short_length = bound <= kTile ? job.fit(bound, 1, kTile) : kItems * ptx::kWarpSize;
