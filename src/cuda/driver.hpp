@@ -4,31 +4,28 @@
 
 #include <string>
 
+// clang-format off
 // The entry points of CUDA 12.0 that Kiln uses. cuda.h's macros add the version suffixes.
-#define KILN_DRIVER_FUNCTIONS(X)                                                                                       \
-  X(cuInit)                                                                                                            \
-  X(cuDriverGetVersion)                                                                                                \
-  X(cuGetErrorName) X(cuGetErrorString) X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetName) X(cuDeviceGetAttribute)  \
-      X(cuDeviceTotalMem) X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease) X(cuCtxGetCurrent)                  \
-          X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuCtxGetDevice) X(cuMemAlloc) X(cuMemFree) X(cuMemGetInfo)          \
-              X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemHostGetDevicePointer) X(cuMemcpyHtoDAsync)                     \
-                  X(cuMemcpyDtoHAsync) X(cuMemcpyDtoDAsync) X(cuMemsetD8Async) X(cuStreamCreateWithPriority)           \
-                      X(cuStreamDestroy) X(cuStreamSynchronize) X(cuStreamQuery) X(cuStreamWaitEvent)                  \
-                          X(cuStreamGetCtx) X(cuStreamIsCapturing) X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) \
-                              X(cuEventQuery) X(cuEventSynchronize) X(cuEventElapsedTime) X(cuLinkCreate)              \
-                                  X(cuLinkAddData) X(cuLinkComplete) X(cuLinkDestroy) X(cuModuleLoadData)              \
-                                      X(cuModuleUnload) X(cuModuleGetFunction) X(cuFuncSetAttribute)                   \
-                                          X(cuFuncGetAttribute) X(cuLaunchKernelEx) X(cuGraphCreate) X(cuGraphDestroy) \
-                                              X(cuGraphAddKernelNode) X(cuGraphInstantiateWithFlags) X(cuGraphLaunch)  \
-                                                  X(cuGraphExecKernelNodeSetParams) X(cuGraphExecDestroy)
+#define KILN_DRIVER_FUNCTIONS(X) \
+  X(cuInit) X(cuDriverGetVersion) X(cuGetErrorName) X(cuGetErrorString) X(cuDeviceGetCount) X(cuDeviceGet) \
+  X(cuDeviceGetName) X(cuDeviceGetAttribute) X(cuDeviceTotalMem) X(cuDevicePrimaryCtxRetain) \
+  X(cuDevicePrimaryCtxRelease) X(cuCtxGetCurrent) X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuCtxGetDevice) \
+  X(cuMemAlloc) X(cuMemFree) X(cuMemGetInfo) X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemHostGetDevicePointer) \
+  X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemcpyDtoDAsync) X(cuMemsetD8Async) X(cuStreamCreateWithPriority) \
+  X(cuStreamDestroy) X(cuStreamSynchronize) X(cuStreamQuery) X(cuStreamWaitEvent) X(cuStreamGetCtx) \
+  X(cuStreamIsCapturing) X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventQuery) X(cuEventSynchronize) \
+  X(cuEventElapsedTime) X(cuLinkCreate) X(cuLinkAddData) X(cuLinkComplete) X(cuLinkDestroy) X(cuModuleLoadData) \
+  X(cuModuleUnload) X(cuModuleGetFunction) X(cuFuncSetAttribute) X(cuFuncGetAttribute) X(cuLaunchKernelEx) \
+  X(cuGraphCreate) X(cuGraphDestroy) X(cuGraphAddKernelNode) X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) \
+  X(cuGraphExecKernelNodeSetParams) X(cuGraphExecDestroy)
 
 // These are null where the driver lacks them.
-#define KILN_OPTIONAL_DRIVER_FUNCTIONS(X)                                                                       \
-  X(cuDeviceGetLuid)                                                                                            \
-  X(cuDevicePrimaryCtxGetState)                                                                                 \
-  X(cuCtxGetStreamPriorityRange) X(cuStreamGetId) X(cuThreadExchangeStreamCaptureMode) X(cuPointerGetAttribute) \
-      X(cuGraphAddDependencies_v2) X(cuTensorMapEncodeTiled) X(cuTensorMapEncodeIm2col) X(cuMemPoolCreate)      \
-          X(cuMemPoolDestroy) X(cuMemPoolSetAttribute) X(cuMemPoolTrimTo) X(cuMemAllocFromPoolAsync) X(cuMemFreeAsync)
+#define KILN_OPTIONAL_DRIVER_FUNCTIONS(X) \
+  X(cuDeviceGetLuid) X(cuDevicePrimaryCtxGetState) X(cuCtxGetStreamPriorityRange) X(cuStreamGetId) \
+  X(cuThreadExchangeStreamCaptureMode) X(cuPointerGetAttribute) X(cuGraphAddDependencies_v2) \
+  X(cuTensorMapEncodeTiled) X(cuTensorMapEncodeIm2col) X(cuMemPoolCreate) X(cuMemPoolDestroy) \
+  X(cuMemPoolSetAttribute) X(cuMemPoolTrimTo) X(cuMemAllocFromPoolAsync) X(cuMemFreeAsync)
+// clang-format on
 
 namespace kiln {
 

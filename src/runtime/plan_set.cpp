@@ -1,0 +1,268 @@
+#include "runtime/plan_set.hpp"
+
+#include <algorithm>
+
+#include "base/error.hpp"
+#include "base/parallel.hpp"
+#include "base/stopwatch.hpp"
+#include "runtime/services.hpp"
+#include "runtime/tuner.hpp"
+
+namespace kiln {
+namespace {
+
+constexpr size_t kMostPlans = 8;
+constexpr size_t kSamples = 16;
+// With eager specialising, a size stays free once it has had more values than this.
+constexpr size_t kMostEagerValues = 4;
+
+// Leaves out the weights' values: a record only says which plans to make, so models of one structure may share it.
+Fingerprint structure_of(const Graph& graph) {
+  Fingerprint key{graph.symbols.size(), graph.nodes.size()};
+  for (const Value& value : graph.values) {
+    key = key.then(static_cast<uint64_t>(value.type));
+    for (const Dim& size : value.shape) key = key.then(size.fingerprint());
+  }
+  for (const Node& node : graph.nodes) {
+    key = key.then(node.primitive.index());
+    for (const Expr& expr : expressions_of(node.primitive)) key = key.then(expr.fingerprint());
+  }
+  for (const Symbol& symbol : graph.symbols) {
+    key = key.then(static_cast<uint64_t>(symbol.kind)).then(symbol.input).then(symbol.position);
+    if (symbol.formula) key = key.then(symbol.formula.fingerprint());
+  }
+  return key;
+}
+
+}  // namespace
+
+PlanSet::PlanSet(const Graph& graph, const std::vector<Weight>& weights, Services& services, std::string label)
+    : graph_(graph),
+      weights_(weights),
+      services_(services),
+      label_(std::move(label)),
+      mode_(graph.open_question ? Specialize::None : services.options.specialize) {}
+
+void PlanSet::start(int threads, std::span<const int64_t> typical_symbols) {
+  typical_symbols_.assign(typical_symbols.begin(), typical_symbols.end());
+  if (mode_ != Specialize::None && !services_.options.deterministic && services_.cache.enabled()) {
+    record_key_ = services_.compiler_key.then(structure_of(graph_)).then(services_.options.max_aux_streams);
+    for (Specialty& specialty : parse_specialties(services_.cache.load(record_key_).value_or(""), graph_)) {
+      const std::lock_guard lock(mutex_);
+      if (mode_ == Specialize::Lazy || entries_.empty()) add_entry(std::move(specialty), false);
+    }
+  }
+  const bool has_one_shape = std::ranges::none_of(graph_.symbols, comes_from_input);
+  const bool needs_generic = mode_ != Specialize::Eager && (entries_.empty() || !has_one_shape);
+  parallel_for(2, needs_generic && !entries_.empty() ? threads : 1, [&](size_t job) {
+    if (job == 0 && needs_generic) generic(false, threads);
+    if (job == 1 && !entries_.empty()) restore(*entries_.front(), threads);
+  });
+}
+
+void PlanSet::anticipate(std::span<const std::vector<int64_t>> shapes) {
+  for (size_t number = 1; number < entries_.size(); ++number) {
+    services_.background.post([this, entry = entries_[number]] { restore(*entry, services_.options.compile_threads); });
+  }
+  for (const std::vector<int64_t>& symbols : shapes) specialize(symbols, false, false);
+}
+
+ProgramPtr PlanSet::choose(std::span<const int64_t> symbols, bool wide_indices, bool capturing) {
+  const int threads = services_.options.compile_threads;
+  if (wide_indices) return generic(true, threads);
+  ProgramPtr program;
+  if (mode_ != Specialize::None) {
+    std::unique_lock lock(mutex_);
+    if (!best_entry(symbols, mode_ == Specialize::Eager)) {
+      lock.unlock();
+      std::unique_lock eager_lock(eager_mutex_, std::defer_lock);
+      if (mode_ == Specialize::Eager) eager_lock.lock();
+      lock.lock();
+      const EntryPtr entry = best_entry(symbols, false) ? nullptr : entry_for_new_shape(symbols);
+      lock.unlock();
+      if (entry) begin(entry, capturing);
+      lock.lock();
+    }
+    if (const EntryPtr entry = best_entry(symbols, true)) program = entry->program;
+  }
+  if (!program) program = generic(false, threads);
+  return fits_narrow_indices(program->checkpoints.front(), symbols) ? program : generic(true, threads);
+}
+
+void PlanSet::note_repeats(std::span<const int64_t> symbols, bool persistent) { specialize(symbols, true, persistent); }
+
+void PlanSet::specialize(std::span<const int64_t> symbols, bool has_run, bool may_evict) {
+  if (mode_ == Specialize::None) return;
+  std::unique_lock lock(mutex_);
+  const EntryPtr known = best_entry(symbols, false);
+  if (known && known->specialty.free_count(graph_) == 0) return;
+  const EntryPtr entry = add_entry(Specialty::exact(graph_, symbols, has_run), may_evict);
+  lock.unlock();
+  if (entry) begin(entry, false);
+}
+
+void PlanSet::tune_waiting_plans() {
+  std::unique_lock lock(mutex_);
+  std::vector<EntryPtr> waiting;
+  for (const EntryPtr& entry : entries_) {
+    if (std::exchange(entry->waits_for_tuning, false)) waiting.push_back(entry);
+  }
+  lock.unlock();
+  for (const EntryPtr& entry : waiting) try_to_make(*entry, true);
+}
+
+PlanSet::EntryPtr PlanSet::best_entry(std::span<const int64_t> symbols, bool only_ready) {
+  EntryPtr best;
+  for (const EntryPtr& entry : entries_) {
+    if ((only_ready && !entry->program) || !entry->specialty.serves(symbols)) continue;
+    if (!best || entry->specialty.free_count(graph_) < best->specialty.free_count(graph_)) best = entry;
+  }
+  if (best) best->last_used = ++clock_;
+  return best;
+}
+
+PlanSet::EntryPtr PlanSet::add_entry(Specialty specialty, bool may_evict) {
+  if (entries_.size() >= kMostPlans) {
+    const auto oldest = std::ranges::min_element(entries_, {}, &Entry::last_used);
+    if (!may_evict) return nullptr;
+    entries_.erase(oldest);
+  }
+  entries_.push_back(std::make_shared<Entry>(Entry{std::move(specialty), format("{}plan{}", label_, ++entries_made_)}));
+  entries_.back()->last_used = ++clock_;
+  return entries_.back();
+}
+
+// A stream of new shapes gets one plan, in which what keeps changing is free.
+PlanSet::EntryPtr PlanSet::entry_for_new_shape(std::span<const int64_t> symbols) {
+  if (services_.options.deterministic) return add_entry(Specialty::exact(graph_, symbols, false), true);
+  if (samples_.size() == kSamples) samples_.erase(samples_.begin());
+  samples_.emplace_back(symbols.begin(), symbols.end());
+  if (mode_ == Specialize::Eager) return add_entry(Specialty::covering(graph_, samples_, kMostEagerValues), true);
+  if (samples_.size() < kSamples) return nullptr;
+  return add_entry(Specialty::covering(graph_, std::exchange(samples_, {}), 1), false);
+}
+
+ProgramPtr PlanSet::generic(bool wide_indices, int threads) {
+  const std::lock_guard lock(generic_mutex_);
+  ProgramPtr& program = generic_[wide_indices ? 1 : 0];
+  if (!program) {
+    const Facts facts{.typical_symbols = typical_symbols_, .wide_indices = wide_indices};
+    Plan plan = services_.compile(graph_, facts, label_ + (wide_indices ? "wide" : "generic"));
+    program = load(std::move(plan), "generic", wide_indices, default_lanes(), threads);
+  }
+  return program;
+}
+
+ProgramPtr PlanSet::load(Plan plan, const char* kind, bool wide_indices, int lanes, int threads) {
+  std::vector<KernelPtr> kernels = services_.shared->kernels.load(plan.kernels, services_, threads);
+  auto program = std::make_shared<Program>(std::move(plan), std::move(kernels), lanes);
+  program->checkpoints = find_checkpoints(graph_, program->plan);
+  program->kind = kind;
+  program->wide_indices = wide_indices;
+  return program;
+}
+
+int PlanSet::default_lanes() const {
+  const EngineOptions& options = services_.options;
+  constexpr int kMostLanes = 16;
+  const int aux =
+      options.user_aux_streams.empty() ? options.max_aux_streams : static_cast<int>(options.user_aux_streams.size());
+  return 1 + std::clamp(aux, 0, kMostLanes - 1);
+}
+
+void PlanSet::begin(const EntryPtr& entry, bool capturing) {
+  const bool has_stream = services_.may_create_streams();
+  if (mode_ == Specialize::Eager) return try_to_make(*entry, has_stream || !capturing);
+  services_.background.post([this, entry, has_stream] { try_to_make(*entry, has_stream); });
+}
+
+void PlanSet::try_to_make(Entry& entry, bool may_tune) {
+  try {
+    const RelaxedCaptureScope relaxed;
+    make(entry, may_tune);
+  } catch (const Error& error) {
+    services_.logger().log(Severity::Warning, "A faster plan could not be made, so a slower one stays in use: {}",
+                           error.what());
+  }
+}
+
+void PlanSet::make(Entry& entry, bool may_tune) {
+  const Stopwatch watch;
+  const int threads = services_.options.compile_threads;
+  const bool tunes = may_tune && services_.options.tune;
+  Specialty specialty = entry.specialty;  // only the thread that makes an entry changes it
+  specialty.lanes = default_lanes();
+  const auto compile = [&](bool is_final) {
+    return services_.compile(graph_, specialty.facts(graph_), is_final ? entry.label : "");
+  };
+  Plan plan = compile(!tunes);
+  if (!fits_narrow_indices(find_checkpoints(graph_, plan).front(), specialty.symbols)) {
+    specialty.wide_indices = true;
+    plan = compile(!tunes);
+  }
+  if (!tunes || mode_ == Specialize::Lazy) {
+    publish(entry, load(plan, "specialized", specialty.wide_indices, specialty.lanes, threads));
+  }
+
+  Tuning tuning;
+  if (tunes) {
+    try {
+      const size_t stages = specialty.read_back_known ? plan.stages.size() : 1;
+      tuning =
+          tune({graph_, weights_, specialty.facts(graph_), plan, specialty.symbols, stages, entry.label}, services_);
+    } catch (const Error&) {
+      if (mode_ == Specialize::Eager)
+        publish(entry, load(plan, "specialized", specialty.wide_indices, specialty.lanes, threads));
+      throw;
+    }
+    specialty.tactics = tuning.tactics;
+    if (!specialty.tactics.empty() || !services_.options.dump_folder.empty()) plan = compile(true);
+    publish(entry, load(std::move(plan), "tuned", specialty.wide_indices, specialty.lanes, threads));
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    entry.specialty = std::move(specialty);
+    entry.tried_kernels = std::move(tuning.kernels);
+    entry.waits_for_tuning = services_.options.tune && !tunes;
+    entry.finished = !entry.waits_for_tuning;
+  }
+  remember();
+  services_.logger().log(Severity::Info, "Made the {} {} in {:.0f} ms.", tunes ? "tuned" : "specialized", entry.label,
+                         watch.milliseconds());
+}
+
+void PlanSet::restore(Entry& entry, int threads) {
+  const Specialty& specialty = entry.specialty;
+  try {
+    Plan plan = services_.compile(graph_, specialty.facts(graph_), entry.label);
+    const int lanes = services_.options.user_aux_streams.empty() ? specialty.lanes : default_lanes();
+    publish(entry, load(std::move(plan), services_.options.tune ? "tuned" : "specialized", specialty.wide_indices,
+                        lanes, threads));
+    const std::lock_guard lock(mutex_);
+    entry.finished = true;
+  } catch (const Error& error) {
+    services_.logger().log(Severity::Warning, "A plan from the cache could not be made again: {}", error.what());
+  }
+}
+
+void PlanSet::publish(Entry& entry, ProgramPtr program) {
+  const std::lock_guard lock(mutex_);
+  entry.program.swap(program);
+  ++version_;
+}
+
+void PlanSet::remember() {
+  if (record_key_ == Fingerprint{}) return;
+  std::unique_lock lock(mutex_);
+  std::vector<EntryPtr> entries = entries_;
+  std::ranges::sort(entries, std::greater{}, &Entry::last_used);
+  std::vector<Specialty> specialties;
+  // Half of the places stay free for the next process's own shapes.
+  for (const EntryPtr& entry : entries) {
+    if (entry->finished && specialties.size() < kMostPlans / 2) specialties.push_back(entry->specialty);
+  }
+  lock.unlock();
+  if (!specialties.empty()) services_.cache.store(record_key_, to_text(specialties));
+}
+
+}  // namespace kiln

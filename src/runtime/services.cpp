@@ -1,0 +1,110 @@
+#include "runtime/services.hpp"
+
+#include <map>
+
+#include "base/files.hpp"
+#include "base/platform.hpp"
+#include "base/stopwatch.hpp"
+
+namespace kiln {
+namespace {
+
+bool switched_on(const char* variable) {
+  const std::string value = environment_variable(variable);
+  return !value.empty() && value != "0";
+}
+
+EngineOptions with_defaults(EngineOptions options, const Device& device) {
+  if (options.compile_threads <= 0) options.compile_threads = usable_cores();
+  if (options.cache_folder.empty()) options.cache_folder = DiskCache::default_folder();
+  if (!options.cache) options.cache_folder.clear();
+  if (switched_on("KILN_NO_CUDA_GRAPHS")) options.cuda_graphs = false;
+  if (switched_on("KILN_NO_DEPENDENT_LAUNCH")) options.dependent_launch = false;
+  if (!limited_target(device, options.target_sm, 0).dependent_launch) options.dependent_launch = false;
+  if (options.tuning_candidates < 2 || options.deterministic) options.tune = false;
+  if (options.deterministic && options.specialize == Specialize::Lazy) options.specialize = Specialize::None;
+  if (options.max_aux_streams >= 0 && std::ssize(options.user_aux_streams) > options.max_aux_streams) {
+    options.user_aux_streams.resize(options.max_aux_streams);
+  }
+  return options;
+}
+
+// Any other build of Kiln may generate other code for a tactic of the same name.
+std::string build_identity() {
+  const FileInfo binary = file_info(own_binary_path()).value_or(FileInfo{});
+  return format("{} {}", binary.bytes, binary.modified);
+}
+
+// Engines after the first that dump to a folder get a prefix, so that none overwrites another's files.
+std::string next_dump_prefix(const std::string& folder) {
+  if (folder.empty()) return {};
+  static std::mutex mutex;
+  static std::map<std::string, int> engines;
+  const std::lock_guard lock(mutex);
+  const int number = ++engines[folder];
+  return number == 1 ? "" : format("engine{}.", number);
+}
+
+}  // namespace
+
+std::shared_ptr<SharedState> SharedState::of(const std::shared_ptr<Context>& context) {
+  static std::mutex mutex;
+  static std::map<const Context*, std::weak_ptr<SharedState>> states;
+  const std::lock_guard lock(mutex);
+  std::erase_if(states, [](const auto& entry) { return entry.second.expired(); });
+  std::shared_ptr<SharedState> state = states[context.get()].lock();
+  if (!state) states[context.get()] = state = std::make_shared<SharedState>(context);
+  return state;
+}
+
+WorkStream::WorkStream(const Services& services)
+    : owned_(services.may_create_streams() ? make_stream() : Stream{}),
+      stream_(owned_ ? owned_.get() : services.options.user_stream) {}
+
+WorkStream::~WorkStream() { driver().cuStreamSynchronize(stream_); }
+
+Services::Services(const std::shared_ptr<Context>& context, EngineOptions engine_options)
+    : options(with_defaults(std::move(engine_options), context->device())),
+      target(limited_target(context->device(), options.target_sm, options.max_shared_bytes)),
+      driver_key(Fingerprint::of(
+          format("cubin {} {} {}", context->device().compute_capability, driver().version, driver().simulated))),
+      compiler_key(driver_key.then(Fingerprint::of(
+          format("{} {} {} {} {} {}", build_identity(), context->device().name, target.description(),
+                 static_cast<int>(options.precision), options.fuse, options.tune ? options.tuning_candidates : 0)))),
+      dump_prefix(next_dump_prefix(options.dump_folder)),
+      shared(SharedState::of(context)),
+      cache(options.cache_folder, options.cache_bytes, options.logger),
+      allocator(shared->memory, options.memory_pool, options.memory_budget_bytes),
+      background(context->handle(), options.logger) {}
+
+Services::~Services() {
+  shared->weights.forget_user(this);
+  shared->memory.trim();
+}
+
+CompileOptions Services::compile_options(const std::string& label) const {
+  CompileOptions result{options.precision, options.fuse};
+  if (!label.empty() && !options.dump_folder.empty()) {
+    result.dump = [this, label](std::string_view name, std::string_view text) {
+      dump(format("{}.{}", label, name), text);
+    };
+  }
+  return result;
+}
+
+Plan Services::compile(const Graph& graph, const Facts& facts, const std::string& label) {
+  background.throw_if_cancelled();
+  const Stopwatch watch;
+  Plan plan = kiln::compile(graph, target, compile_options(label), facts);
+  ++counters.plans_compiled;
+  counters.planning_us += watch.microseconds();
+  return plan;
+}
+
+void Services::dump(const std::string& name, std::string_view text) const {
+  if (options.dump_folder.empty()) return;
+  const std::string path = path_in(options.dump_folder, dump_prefix + name);
+  if (!write_file_atomically(path, text)) logger().log(Severity::Warning, "The dump {} could not be written.", path);
+}
+
+}  // namespace kiln

@@ -1,0 +1,176 @@
+#include "runtime/stage_launcher.hpp"
+
+#include <algorithm>
+
+#include "base/error.hpp"
+#include "runtime/services.hpp"
+
+namespace kiln {
+namespace {
+
+// The profiler's first stamps have nothing between them, which shows what a stamp costs.
+constexpr int kIdleStamps = 6;
+
+}  // namespace
+
+std::vector<int> add_calls(KernelGraph& graph, const Binding& binding, int stage, bool dependent_launch) {
+  const Program::Section& section = binding.program().sections[stage];
+  bool in_one_line = section.lanes.count == 1;
+  // A skipped call would break the chain of waits that the lanes rely on.
+  for (int call = section.first_call; call < section.end_call; ++call) in_one_line |= binding.is_skipped(call);
+
+  std::vector<int> nodes;
+  std::vector<int> tails(section.lanes.count, -1);
+  for (int call = section.first_call; call < section.end_call; ++call) {
+    if (in_one_line) {
+      nodes.push_back(binding.is_skipped(call) ? -1 : graph.append(binding.call(call), dependent_launch));
+      continue;
+    }
+    const Lanes::Place& place = section.lanes.places[nodes.size()];
+    std::vector<int> after = place.waits;
+    if (tails[place.lane] >= 0) after.push_back(tails[place.lane]);
+    tails[place.lane] = graph.add(binding.call(call), after, dependent_launch && place.waits.empty());
+    nodes.push_back(tails[place.lane]);
+  }
+  return nodes;
+}
+
+StageLauncher::StageLauncher(Binding& binding, int stage, Services& services)
+    : binding_(binding),
+      stage_(stage),
+      section_(binding.program().sections[stage]),
+      services_(services),
+      graphs_work_(services.options.cuda_graphs && section_.end_call - section_.first_call > 1) {}
+
+void StageLauncher::launch(CUstream stream, bool capturing) {
+  if (stamps_) drop_graph();
+  catch_up();
+  // Inside one graph, the driver would choose the streams.
+  if (section_.lanes.count > 1 && !services_.options.user_aux_streams.empty()) return launch_on_aux_streams(stream);
+  if (!graph_ && launched_before_ && graphs_work_ && !capturing) try_to_build_graph();
+  launched_before_ = true;
+  if (!graph_) return launch_plainly(stream);
+  graph_->launch(stream);
+  services_.counters.graph_launches.fetch_add(1, std::memory_order_relaxed);
+}
+
+// Patching a node costs far less than launching its kernel, so a graph is kept for as long as its shape allows.
+void StageLauncher::catch_up() {
+  const std::span<const int> changed = binding_.refresh(stage_);
+  if (!graph_) return;
+  for (const int call : changed) {
+    const int node = nodes_[call - section_.first_call];
+    if ((node < 0) != binding_.is_skipped(call)) return drop_graph();
+    if (node >= 0) graph_->update(node, binding_.call(call));
+  }
+  if (!changed.empty()) services_.counters.nodes_patched += std::ssize(changed);
+}
+
+void StageLauncher::drop_graph() {
+  graph_.reset();
+  stamps_.reset();
+  launched_before_ = false;
+}
+
+void StageLauncher::try_to_build_graph() {
+  try {
+    build_graph();
+    ++services_.counters.graphs_built;
+  } catch (const Error& error) {
+    graph_.reset();
+    graphs_work_ = false;
+    services_.logger().log(Severity::Warning, "Launching without a CUDA graph, since {}.", error.what());
+  }
+}
+
+void StageLauncher::build_graph() {
+  nodes_ = add_calls(graph_.emplace(), binding_, stage_, services_.options.dependent_launch);
+  graph_->instantiate();
+}
+
+void StageLauncher::launch_plainly(CUstream stream) {
+  bool early = false;
+  for (int call = section_.first_call; call < section_.end_call; ++call) {
+    if (binding_.is_skipped(call)) continue;
+    launch_kernel(binding_.call(call), stream, early);
+    early = services_.options.dependent_launch;
+  }
+}
+
+void StageLauncher::launch_on_aux_streams(CUstream stream) {
+  const std::vector<Lanes::Place>& places = section_.lanes.places;
+  const auto stream_of = [&](int lane) { return lane == 0 ? stream : services_.options.user_aux_streams[lane - 1]; };
+  if (events_.empty()) {
+    std::vector<Event> events(places.size() + section_.lanes.count);
+    for (const Lanes::Place& place : places) {
+      for (const int other : place.waits) {
+        if (!events[other]) events[other] = make_event();
+      }
+    }
+    for (size_t number = places.size(); number < events.size(); ++number) events[number] = make_event();
+    events_ = std::move(events);
+  }
+  const auto lane_event = [&](int lane) { return events_[places.size() + lane].get(); };
+
+  KILN_CUDA(cuEventRecord, lane_event(0), stream);
+  for (int lane = 1; lane < section_.lanes.count; ++lane)
+    KILN_CUDA(cuStreamWaitEvent, stream_of(lane), lane_event(0), 0);
+  for (int position = 0; position < std::ssize(places); ++position) {
+    CUstream own = stream_of(places[position].lane);
+    const int call = section_.first_call + position;
+    for (const int other : places[position].waits) KILN_CUDA(cuStreamWaitEvent, own, events_[other].get(), 0);
+    if (!binding_.is_skipped(call)) launch_kernel(binding_.call(call), own);
+    if (events_[position]) KILN_CUDA(cuEventRecord, events_[position].get(), own);
+  }
+  for (int lane = 1; lane < section_.lanes.count; ++lane) {
+    KILN_CUDA(cuEventRecord, lane_event(lane), stream_of(lane));
+    KILN_CUDA(cuStreamWaitEvent, stream, lane_event(lane), 0);
+  }
+}
+
+void StageLauncher::build_profile_graph(CUstream stream) {
+  const int count = section_.end_call - section_.first_call;
+  if (stamp_memory_.bytes() == 0) {
+    stamp_memory_ = services_.allocator.allocate((kIdleStamps + count) * int64_t{sizeof(uint64_t)}, stream);
+  }
+  KILN_CUDA(cuMemsetD8Async, stamp_memory_.address(), 0, stamp_memory_.bytes(), stream);
+  stamps_.emplace(services_);
+  graph_.emplace();
+  CUdeviceptr next_stamp = stamp_memory_.address();
+  // The pause lets the host finish queueing the graph before the first kernel runs.
+  constexpr int64_t kPausePerCallNs = 4000;
+  stamps_->append(*graph_, next_stamp, static_cast<uint32_t>(std::min<int64_t>(count * kPausePerCallNs, 1000000)));
+  for (int idle = 1; idle < kIdleStamps; ++idle) stamps_->append(*graph_, next_stamp += sizeof(uint64_t));
+  nodes_.clear();
+  for (int call = section_.first_call; call < section_.end_call; ++call) {
+    nodes_.push_back(binding_.is_skipped(call) ? -1 : graph_->append(binding_.call(call)));
+    if (nodes_.back() >= 0) stamps_->append(*graph_, next_stamp += sizeof(uint64_t));
+  }
+  graph_->instantiate();
+}
+
+// A kernel's duration is what it adds to a chain of kernels that do not overlap, the cost of its launch included.
+void StageLauncher::profile(CUstream stream, std::vector<KernelEvent>& events) {
+  if (!stamps_) drop_graph();
+  catch_up();
+  if (!graph_) build_profile_graph(stream);
+  graph_->launch(stream);
+  std::vector<uint64_t> times(stamp_memory_.bytes() / sizeof(uint64_t));
+  KILN_CUDA(cuMemcpyDtoHAsync, times.data(), stamp_memory_.address(), stamp_memory_.bytes(), stream);
+  KILN_CUDA(cuStreamSynchronize, stream);
+
+  const auto microseconds = [&](size_t from, size_t to) { return static_cast<double>(times[to] - times[from]) / 1000; };
+  const double stamp_us = microseconds(1, kIdleStamps - 1) / (kIdleStamps - 2);
+  size_t before = kIdleStamps - 1;
+  for (int number = section_.first_call; number < section_.end_call; ++number) {
+    if (binding_.is_skipped(number)) continue;
+    const Program::Call& call = binding_.program().calls[number];
+    const double start_us = events.empty() ? 0 : events.back().start_us + events.back().duration_us;
+    events.push_back({call.kernel->name, call.step->origins, call.step->tactic, join(binding_.call(number).grid, "x"),
+                      call.kernel->threads, call.kernel->shared_bytes, call.kernel->registers, start_us,
+                      std::max(microseconds(before, before + 1) - stamp_us, 0.001)});
+    ++before;
+  }
+}
+
+}  // namespace kiln

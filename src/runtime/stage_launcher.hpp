@@ -1,0 +1,49 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "runtime/binding.hpp"
+#include "runtime/engine.hpp"
+#include "runtime/instruments.hpp"
+#include "runtime/memory.hpp"
+
+namespace kiln {
+
+// Queues one stage of a binding, run after run: by plain launches at first, and then as a CUDA graph that it patches.
+class StageLauncher {
+ public:
+  StageLauncher(Binding& binding, int stage, Services& services);
+
+  void launch(CUstream stream, bool capturing);
+  // Runs the kernels one at a time, waits, and adds their times to `events`.
+  void profile(CUstream stream, std::vector<KernelEvent>& events);
+
+ private:
+  void catch_up();
+  void drop_graph();
+  void try_to_build_graph();
+  void build_graph();
+  void build_profile_graph(CUstream stream);
+  void launch_plainly(CUstream stream);
+  void launch_on_aux_streams(CUstream stream);
+
+  Binding& binding_;
+  int stage_;
+  const Program::Section& section_;
+  Services& services_;
+
+  bool launched_before_ = false;
+  bool graphs_work_;
+  std::vector<Event>
+      events_;  // for auxiliary streams: one for each call that another waits for, then one for each lane
+  std::optional<Stamps> stamps_;  // set while the graph is the profiler's
+  Block stamp_memory_;
+  std::optional<KernelGraph> graph_;
+  std::vector<int> nodes_;  // of each call; -1 if it is skipped
+};
+
+// Adds a stage's calls to an empty graph, with its lanes as parallel branches, and gives each call's node or -1.
+std::vector<int> add_calls(KernelGraph& graph, const Binding& binding, int stage, bool dependent_launch);
+
+}  // namespace kiln

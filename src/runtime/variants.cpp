@@ -1,0 +1,169 @@
+#include "runtime/variants.hpp"
+
+#include <algorithm>
+
+#include "base/error.hpp"
+#include "base/parallel.hpp"
+#include "base/stopwatch.hpp"
+#include "runtime/services.hpp"
+
+namespace kiln {
+namespace {
+
+void own_bytes(Tensor& tensor) {
+  if (tensor.data.use_count() == 0) tensor = Tensor::copy_of(tensor.type, tensor.shape, tensor.data.get());
+}
+
+Model owning_copy(Model model) {
+  for (auto& [name, tensor] : model.initializers) own_bytes(tensor);
+  for (ModelNode& node : model.nodes) {
+    for (auto& [name, attribute] : node.attributes) {
+      if (auto* tensor = std::get_if<Tensor>(&attribute)) own_bytes(*tensor);
+      if (auto* body = std::get_if<std::shared_ptr<const Model>>(&attribute))
+        *body = std::make_shared<Model>(owning_copy(**body));
+    }
+  }
+  return model;
+}
+
+// The symbols of the shapes that the options announce, as far as these suit the variant.
+std::vector<std::vector<int64_t>> hinted_symbols(const Model& model, const Variant& variant, const Services& services) {
+  std::vector<std::vector<int64_t>> result;
+  for (const ShapeHint& hint : services.options.shape_hints) {
+    std::vector<int64_t> key;
+    for (const int id : variant.input_symbols) {
+      const Symbol& symbol = variant.graph.symbols[id];
+      const auto sizes = hint.find(model.inputs[symbol.input].name);
+      if (symbol.kind != Symbol::Kind::InputSize || sizes == hint.end()) break;
+      if (std::ssize(sizes->second) != variant.assumptions.input_ranks[symbol.input]) break;
+      key.push_back(sizes->second[symbol.position]);
+    }
+    if (key.size() < variant.input_symbols.size()) continue;
+    std::vector<int64_t> symbols;
+    variant.bind(key, 0, symbols);
+    const bool guarded = std::ranges::all_of(variant.start.guards, [&](int number) {
+      return variant.graph.guards[number].question.evaluate(symbols) == variant.graph.guards[number].answer;
+    });
+    if (guarded && !broken_requirement(variant.graph, variant.start, symbols)) result.push_back(std::move(symbols));
+  }
+  return result;
+}
+
+void describe(Variant& variant) {
+  const Graph& graph = variant.graph;
+  variant.start = find_checkpoints(graph, {}).front();
+  for (int id = 0; id < std::ssize(graph.symbols); ++id) {
+    if (comes_from_input(graph.symbols[id])) variant.input_symbols.push_back(id);
+    if (graph.symbols[id].kind == Symbol::Kind::RunNumber) variant.run_number_symbols.push_back(id);
+  }
+}
+
+}  // namespace
+
+Variant::Variant(const Model& model, Assumptions assumed, Services& services, const std::string& label)
+    : assumptions(std::move(assumed)) {
+  const Stopwatch watch;
+  graph = lower(model, assumptions);
+  KILN_ASSERT(graph.guards.size() == assumptions.answers.size());
+  if (graph.open_question && find_checkpoints(graph, {}).front().answers_question) {
+    graph.values.clear();
+    graph.nodes.clear();
+    describe(*this);
+    return;
+  }
+  const double lowered_ms = watch.milliseconds();
+  Prepared prepared = prepare(std::move(graph), services.target, services.compile_options(label + "prepare"));
+  graph = std::move(prepared.graph);
+  describe(*this);
+  const double prepared_ms = watch.milliseconds();
+
+  expected_shapes = hinted_symbols(model, *this, services);
+  std::span<const int64_t> typical;
+  if (!expected_shapes.empty()) {
+    typical =
+        std::span(expected_shapes.front())
+            .first(std::ranges::find(graph.symbols, Symbol::Kind::ReadBack, &Symbol::kind) - graph.symbols.begin());
+  }
+  plans.emplace(graph, weights, services, label);
+  const int threads = services.options.compile_threads;
+  const int weight_threads = std::max(threads / 2, 1);
+  double weights_ms = 0;
+  parallel_for(2, threads, [&](size_t job) {
+    if (job == 1) return plans->start(std::max(threads - 1, 1), typical);
+    weights = load_weights(std::move(prepared), services, weight_threads, label + "recipes");
+    weights_ms = watch.milliseconds();
+  });
+  services.logger().log(Severity::Info,
+                        "Lowered the model after {:.0f} ms, prepared it after {:.0f}, had its weights after {:.0f} and "
+                        "its kernels after {:.0f}.",
+                        lowered_ms, prepared_ms, weights_ms, watch.milliseconds());
+
+  if (input_symbols.empty() && expected_shapes.empty() && services.options.specialize == Specialize::Eager) {
+    bind({}, 0, expected_shapes.emplace_back());
+    if (broken_requirement(graph, start, expected_shapes.back())) expected_shapes.clear();
+  }
+}
+
+void Variant::bind(std::span<const int64_t> key, int64_t run_number, std::vector<int64_t>& symbols) const {
+  symbols.assign(graph.symbols.size(), 0);
+  for (size_t position = 0; position < key.size(); ++position) symbols[input_symbols[position]] = key[position];
+  for (const int id : run_number_symbols) symbols[id] = run_number;
+  derive_symbols(graph, start, symbols);
+}
+
+Variants::Variants(const Model& model, Services& services) : services_(services), read_on_host_(model.inputs.size()) {
+  Assumptions declared;
+  for (const ModelValue& input : model.inputs) {
+    if (input.shape) declared.input_ranks.push_back(static_cast<int>(input.shape->size()));
+  }
+  const bool ranks_known = declared.input_ranks.size() == model.inputs.size();
+  if (ranks_known && !add(model, declared).graph.open_question) {
+    model_ = {model.name, model.inputs, model.outputs};
+  } else {
+    model_ = owning_copy(model);
+  }
+}
+
+Variant& Variants::exactly(const Assumptions& assumptions) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& variant : variants_) {
+    const Assumptions& own = variant->assumptions;
+    if (own.input_ranks == assumptions.input_ranks && own.answers == assumptions.answers) return *variant;
+  }
+  return add(model_, assumptions);
+}
+
+Variant& Variants::likeliest(const Assumptions& assumptions) {
+  const std::lock_guard lock(mutex_);
+  Variant* best = nullptr;
+  for (const auto& variant : variants_) {
+    const Assumptions& own = variant->assumptions;
+    const bool follows = std::ranges::mismatch(assumptions.answers, own.answers).in1 == assumptions.answers.end();
+    if (own.input_ranks != assumptions.input_ranks || !follows) continue;
+    if (!best || !variant->graph.open_question) best = variant.get();
+  }
+  return best ? *best : add(model_, assumptions);
+}
+
+void Variants::tune_waiting_plans() {
+  std::unique_lock lock(mutex_);
+  for (size_t number = 0; number < variants_.size(); ++number) {
+    Variant& variant = *variants_[number];
+    lock.unlock();
+    if (variant.plans) variant.plans->tune_waiting_plans();
+    lock.lock();
+  }
+}
+
+Variant& Variants::add(const Model& model, const Assumptions& assumptions) {
+  const std::string label = variants_.empty() ? "" : format("variant{}.", variants_.size() + 1);
+  variants_.reserve(variants_.size() + 1);
+  Variant& variant = *variants_.emplace_back(std::make_unique<Variant>(model, assumptions, services_, label));
+  for (const Symbol& symbol : variant.graph.symbols) {
+    if (symbol.kind == Symbol::Kind::InputElement) read_on_host_[symbol.input] = true;
+  }
+  if (variant.plans) variant.plans->anticipate(variant.expected_shapes);
+  return variant;
+}
+
+}  // namespace kiln
