@@ -89,12 +89,21 @@ Context::Context(Lowering& lowering, Scope& scope, const ModelNode& node)
 
 Graph& Context::graph() const { return lowering_.graph(); }
 
-Operand Context::input(int number) const {
+Binding Context::binding(int number) const {
   if (!has_input(number)) reject("input {} is missing", number);
-  const Binding binding = lowering_.look_up(scope_, node_.inputs[number]);
-  if (binding.kind != Binding::Kind::Tensor) reject("'{}' is not a tensor", node_.inputs[number]);
-  return lowering_.operand(binding.tensors[0]);
+  return lowering_.look_up(scope_, node_.inputs[number]);
 }
+
+void Context::set_binding(int number, Binding binding) {
+  if (wants_output(number)) scope_.bind(node_.outputs[number], std::move(binding));
+}
+
+Operand Context::operand(const Binding& tensor) const {
+  if (tensor.kind != Binding::Kind::Tensor) reject("a sequence or an empty optional stands where a tensor must be");
+  return lowering_.operand(tensor.tensors[0]);
+}
+
+Operand Context::input(int number) const { return operand(binding(number)); }
 
 Operand Context::input(int number, int rank) const {
   Operand x = input(number);
@@ -113,7 +122,7 @@ void Context::set_output(int number, const Operand& value) {
   if (value.rank() > kMaxRank) reject("the result has rank {}, and the limit is {}", value.rank(), kMaxRank);
   std::string& name = graph().values[value.id].name;
   if (name.empty()) name = node_.outputs[number];
-  scope_.bind(node_.outputs[number], Binding::of(value.id));
+  set_binding(number, Binding::of(value.id));
 }
 
 // ---- Attributes

@@ -10,11 +10,11 @@
 #include "graph/graph.hpp"
 #include "model/model.hpp"
 #include "ops/operator.hpp"
+#include "ops/scope.hpp"
 
 namespace kiln {
 
 class Lowering;
-class Scope;
 
 // A tensor of the graph that is being built. Unlike a reference into the graph, it stays valid as the graph grows.
 struct Operand {
@@ -63,6 +63,11 @@ class Context {
   std::vector<Operand> inputs() const;
   void set_output(int number, const Operand& value);  // does nothing if the output is not wanted
   void set_output(const Operand& value) { set_output(0, value); }
+
+  // For what may be a sequence or an optional.
+  Binding binding(int number) const;
+  void set_binding(int number, Binding binding);
+  Operand operand(const Binding& tensor) const;
 
   // ---- Attributes. One without a fallback is required.
   bool has(std::string_view name) const { return node_.attributes.contains(name); }

@@ -9,7 +9,7 @@
 
 namespace kiln {
 
-Operand matmul(Context& c, const Operand& a, const Operand& b) {
+Operand matmul(Context& c, const Operand& a, const Operand& b, std::optional<DType> type) {
   if (a.rank() == 0 || b.rank() == 0) c.reject("a scalar cannot be multiplied as a matrix");
   // A vector has neither a batch nor the axis that the product keeps.
   const bool has_rows = a.rank() > 1;
@@ -26,7 +26,7 @@ Operand matmul(Context& c, const Operand& a, const Operand& b) {
     return Operand{.shape = own}.broadcast_position(part(i, 0, batch_rank));
   };
   return c.matmul(
-      a.type, shape, depth, a.type,
+      type.value_or(a.type), shape, depth, a.type,
       [&](const Index& i, const Dim& k) {
         return a.load(concatenate(batch_position(a_batch, i), has_rows ? Index{i[batch_rank], k} : Index{k}));
       },
@@ -91,6 +91,14 @@ void lower_fused_matmul(Context& c) {
   const Operand a = operand(0, "transA", "transBatchA");
   const Operand y = matmul(c, a, operand(1, "transB", "transBatchB"));
   c.set_output(c.map(y.type, y.shape, [&](const Index& i) { return scaled(y(i), c.real("alpha", 1)); }));
+}
+
+void lower_gemm_fast_gelu(Context& c) {
+  const Operand y = matmul(c, c.input(0), c.input(1));
+  const Operand bias = c.optional_input(2);
+  if (bias) c.expect_broadcast(bias, y.shape, "the bias");
+  c.set_output(
+      c.map(y.type, y.shape, [&](const Index& i) { return tanh_gelu(bias ? y(i) + bias.broadcast(i) : y(i)); }));
 }
 
 // ---- Einsum
@@ -279,6 +287,7 @@ constexpr Operator kOperators[] = {
      lower_gemm},
     {"com.microsoft::FusedMatMul", 1, Types::Floats, 2, 1, "alpha transA transB transBatchA transBatchB",
      lower_fused_matmul},
+    {"com.microsoft::GemmFastGelu", 1, Types::Floats, 3, 1, "", lower_gemm_fast_gelu},
 };
 
 }  // namespace

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "model/model.hpp"
+#include "ops/support.hpp"
 
 namespace kiln {
 
@@ -19,6 +19,7 @@ struct Signature {
   const ModelNode& node;
   std::span<const DType> inputs;  // Undefined for an omitted one
   std::span<const DType> outputs;
+  std::span<const InputFacts> facts;  // may be empty
 
   bool has_input(size_t number) const { return number < node.inputs.size() && !node.inputs[number].empty(); }
   bool has_output(size_t number) const { return number < node.outputs.size() && !node.outputs[number].empty(); }
@@ -55,6 +56,13 @@ Operators convolution_operators();
 Operators pooling_operators();
 Operators resize_operators();
 Operators attention_operators();
+Operators microsoft_attention_operators();
+Operators quantization_operators();
+Operators random_operators();
+Operators signal_operators();
+Operators sampling_operators();
+Operators control_flow_operators();
+Operators sequence_operators();
 Operators scattering_operators();
 Operators sorting_operators();
 Operators selection_operators();

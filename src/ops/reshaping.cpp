@@ -3,15 +3,11 @@
 #include <numeric>
 
 #include "ops/context.hpp"
-#include "ops/lowering.hpp"
 
 namespace kiln {
 namespace {
 
-void lower_identity(Context& c) {
-  if (!c.has_input(0) || !c.wants_output(0)) c.reject("it needs an input and an output");
-  c.scope().bind(c.node().outputs[0], c.lowering().look_up(c.scope(), c.node().inputs[0]));
-}
+void lower_identity(Context& c) { c.set_binding(0, c.binding(0)); }
 
 // Whether a number comes from a tensor's elements rather than from sizes, so that it may well be -1.
 bool is_data(const Dim& dim) {

@@ -27,6 +27,13 @@ const std::map<std::string_view, const Operator*>& table() {
              pooling_operators(),
              resize_operators(),
              attention_operators(),
+             microsoft_attention_operators(),
+             quantization_operators(),
+             random_operators(),
+             signal_operators(),
+             sampling_operators(),
+             control_flow_operators(),
+             sequence_operators(),
              scattering_operators(),
              sorting_operators(),
              selection_operators(),
@@ -129,16 +136,16 @@ std::optional<std::string> why_not_in_table(const ModelNode& node) {
 }
 
 std::optional<std::string> why_unsupported(const ModelNode& node, std::span<const DType> input_types,
-                                           std::span<const DType> output_types) {
+                                           std::span<const DType> output_types, std::span<const InputFacts> facts) {
   if (auto reason = why_not_in_table(node)) return reason;
   if (auto reason = why_not_types(node.inputs, input_types)) return reason;
   if (auto reason = why_not_types(node.outputs, output_types)) return reason;
   const Operator& row = *find_operator(node);
   const std::span<const DType> leading = input_types.empty() ? output_types : input_types;
-  if (!leading.empty() && !contains(row.types, leading[0])) {
+  if (!leading.empty() && leading[0] != DType::Undefined && !contains(row.types, leading[0])) {
     return format("{} is supported for {}, not {}", row.name, name_of(row.types), leading[0]);
   }
-  return row.decline ? row.decline({node, input_types, output_types}) : std::nullopt;
+  return row.decline ? row.decline({node, input_types, output_types, facts}) : std::nullopt;
 }
 
 std::string operator_table_markdown() {
