@@ -22,7 +22,7 @@ MAY_USE: dict[str, list[str]] = {
     "src/plan": ["src/ops", "src/passes", "src/kernels"],
     "src/cuda": ["src/target", "the CUDA driver"],
     "src/runtime": ["src/plan", "src/cuda"],
-    "src/provider": ["src/runtime", "ONNX Runtime"],
+    "src/provider": ["src/api", "ONNX Runtime"],
     "src/api": ["src/runtime", "include"],
     # The simulated driver checks the product, so a fault in shared code would go unseen.
     "sim": ["the CUDA driver"],

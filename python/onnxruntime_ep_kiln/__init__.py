@@ -7,20 +7,37 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import itertools
+import json
+import math
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import onnxruntime
 
-__all__ = ["create_session", "get_ep_name", "get_ep_names", "get_library_path", "register", "unavailable_reason"]
+__all__ = [
+    "create_session",
+    "get_ep_name",
+    "get_ep_names",
+    "get_library_path",
+    "register",
+    "statistics",
+    "trim",
+    "unavailable_reason",
+    "wait_until_settled",
+]
 
 _LIBRARY = "onnxruntime_providers_kiln.dll" if sys.platform == "win32" else "libonnxruntime_providers_kiln.so"
 _registration_lock = threading.Lock()
+_tags: weakref.WeakKeyDictionary[onnxruntime.InferenceSession, str] = weakref.WeakKeyDictionary()
+_session_numbers = itertools.count(1)
 
 
 def get_library_path() -> str:
@@ -43,9 +60,7 @@ def get_ep_names() -> list[str]:
 
 def unavailable_reason() -> str | None:
     """None if Kiln can use a GPU, otherwise one sentence that says why not."""
-    query = ctypes.CDLL(get_library_path()).kiln_unavailable_reason
-    query.restype = ctypes.c_char_p
-    reason: bytes | None = query()
+    reason: bytes | None = _library().kiln_unavailable_reason()
     return None if reason is None else reason.decode(errors="replace")
 
 
@@ -82,8 +97,65 @@ def create_session(
         session_options = onnxruntime.SessionOptions()
     elif session_options.has_providers():
         raise ValueError("session_options already has a provider; give each session its own SessionOptions")
+    tag = options.setdefault("kiln_tag", f"python-{next(_session_numbers)}")
     session_options.add_provider_for_devices([device], options)
-    return onnxruntime.InferenceSession(model, session_options, enable_fallback=0)
+    session = onnxruntime.InferenceSession(model, session_options, enable_fallback=0)
+    _tags[session] = tag
+    return session
+
+
+def statistics(session: onnxruntime.InferenceSession | str | None = None) -> list[dict[str, Any]]:
+    """Counts, times and the plan in use, for each of Kiln's partitions.
+
+    `session` is one from `create_session`, the `kiln_tag` option of any other, or None for all live sessions.
+    """
+    size = 4096
+    while True:
+        buffer = ctypes.create_string_buffer(size)
+        length = _library().kiln_statistics(_tag_of(session), buffer, size)
+        _raise_if(length == 0)
+        if length < size:
+            return json.loads(buffer.value.decode(errors="replace"))
+        size = 2 * length
+
+
+def wait_until_settled(session: onnxruntime.InferenceSession | str | None = None, timeout: float | None = None) -> bool:
+    """Waits at most `timeout` seconds for background compiling and tuning to end, and says whether they have."""
+    milliseconds = -1 if timeout is None or timeout == math.inf else max(0, math.ceil(1000 * timeout))
+    result = _library().kiln_wait_until_settled(_tag_of(session), milliseconds)
+    _raise_if(result < 0)
+    return bool(result)
+
+
+def trim(session: onnxruntime.InferenceSession | str | None = None) -> None:
+    """Gives activation memory back now, rather than after the idle time."""
+    _raise_if(_library().kiln_trim(_tag_of(session)) < 0)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(get_library_path())
+    library.kiln_unavailable_reason.restype = ctypes.c_char_p
+    library.kiln_last_error.restype = ctypes.c_char_p
+    library.kiln_options_reference.restype = ctypes.c_char_p
+    library.kiln_statistics.argtypes = [ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t]
+    library.kiln_statistics.restype = ctypes.c_size_t
+    library.kiln_wait_until_settled.argtypes = [ctypes.c_char_p, ctypes.c_int64]
+    library.kiln_trim.argtypes = [ctypes.c_char_p]
+    return library
+
+
+def _raise_if(failed: bool) -> None:
+    if failed:
+        raise RuntimeError(_library().kiln_last_error().decode(errors="replace"))
+
+
+def _tag_of(session: onnxruntime.InferenceSession | str | None) -> bytes | None:
+    if session is None:
+        return None
+    if not isinstance(session, str) and session not in _tags:
+        raise ValueError("the session is not from create_session; give it the option kiln_tag, and pass that tag")
+    return (session if isinstance(session, str) else _tags[session]).encode()
 
 
 def _option_text(value: object) -> str:

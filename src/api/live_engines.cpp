@@ -3,6 +3,8 @@
 #include <mutex>
 #include <utility>
 
+#include "api/option_value.hpp"
+
 namespace kiln {
 namespace {
 
@@ -29,7 +31,7 @@ std::vector<LiveEngine> live_engines(std::optional<std::string_view> tag) {
   std::vector<LiveEngine> found;
   const std::scoped_lock lock(listing().mutex);
   for (const auto& [its_tag, listed] : listing().entries) {
-    if (tag && *tag != its_tag) continue;
+    if (tag && trimmed(*tag) != its_tag) continue;
     if (auto engine = listed.lock()) found.push_back({its_tag, std::move(engine)});
   }
   return found;

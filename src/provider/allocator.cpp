@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace kiln {
+namespace kiln::provider {
 namespace {
 
 // No valid address has these top bits, nor does any offset that ONNX Runtime adds change them.
@@ -150,4 +150,4 @@ void require_allocated(const TensorView& tensor) {
        join(tensor.shape));
 }
 
-}  // namespace kiln
+}  // namespace kiln::provider

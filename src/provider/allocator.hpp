@@ -6,7 +6,7 @@
 
 #include "provider/gpu.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 
 // ONNX Runtime's way to an arena.
 class Allocator : public OrtAllocator {
@@ -44,4 +44,4 @@ class Allocator : public OrtAllocator {
 // tensor is put through this before use, which throws that reason.
 void require_allocated(const TensorView& tensor);
 
-}  // namespace kiln
+}  // namespace kiln::provider

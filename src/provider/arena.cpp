@@ -7,7 +7,7 @@
 #include "base/integer.hpp"
 #include "cuda/handles.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 namespace {
 
 constexpr int64_t beyond_any_memory = int64_t{1} << 56;
@@ -178,4 +178,4 @@ ArenaStatistics Arena::statistics() const {
   return statistics;
 }
 
-}  // namespace kiln
+}  // namespace kiln::provider

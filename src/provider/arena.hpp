@@ -12,7 +12,7 @@
 #include "api/options.hpp"
 #include "provider/timeline.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 
 struct ArenaStatistics {
   int64_t limit = -1;
@@ -83,4 +83,4 @@ class Arena {
   ArenaStatistics statistics_;
 };
 
-}  // namespace kiln
+}  // namespace kiln::provider

@@ -7,7 +7,7 @@
 #include "provider/graph_reader.hpp"
 #include "provider/grouping.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 namespace {
 
 constexpr int deepest_nesting = 32;
@@ -143,4 +143,4 @@ Capability find_capability(const OrtGraph* graph, const std::vector<std::string>
   return capability;
 }
 
-}  // namespace kiln
+}  // namespace kiln::provider

@@ -5,7 +5,7 @@
 
 #include "provider/ort.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 
 // What Kiln takes of a graph, which may be the body of a control-flow node.
 struct Capability {
@@ -16,4 +16,4 @@ struct Capability {
 
 Capability find_capability(const OrtGraph* graph, const std::vector<std::string>& excluded_op_types);
 
-}  // namespace kiln
+}  // namespace kiln::provider

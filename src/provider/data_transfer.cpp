@@ -6,7 +6,7 @@
 #include "provider/allocator.hpp"
 #include "provider/sync_stream.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 namespace {
 
 // The driver sends this much inside its command buffer, which no staging can beat.
@@ -176,4 +176,4 @@ OrtDataTransferImpl* make_data_transfer() {
   return transfer;
 }
 
-}  // namespace kiln
+}  // namespace kiln::provider

@@ -4,7 +4,7 @@
 
 #include "provider/gpu.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 
 struct Transfer {
   Copy copy;
@@ -24,4 +24,4 @@ OrtDataTransferImpl* make_data_transfer();
 // The usable GPU with this ordinal, or null.
 const Device* find_device(int64_t ordinal);
 
-}  // namespace kiln
+}  // namespace kiln::provider

@@ -8,7 +8,7 @@
 #include "provider/provider.hpp"
 #include "provider/sync_stream.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 namespace {
 
 constexpr const char* default_name = "KilnExecutionProvider";
@@ -177,24 +177,24 @@ void Factory::explain_absence(const OrtHardwareDevice* hardware, OrtDeviceEpInco
 }
 
 }  // namespace
-}  // namespace kiln
+}  // namespace kiln::provider
 
 // NOLINTBEGIN(readability-identifier-naming): ONNX Runtime looks these names up.
 extern "C" KILN_API OrtStatus* CreateEpFactories(const char* registered_name, const OrtApiBase* api_base,
                                                  const OrtLogger* logger, OrtEpFactory** factories, size_t most,
                                                  size_t* count) {
   *count = 0;
-  if (OrtStatus* const too_old = kiln::connect_to_host(*api_base)) return too_old;
-  return kiln::guarded([&] {
+  if (OrtStatus* const too_old = kiln::provider::connect_to_host(*api_base)) return too_old;
+  return kiln::provider::guarded([&] {
     if (most == 0) kiln::fail(kiln::ErrorKind::InvalidArgument, "there is no room for a factory");
     const bool is_named = registered_name != nullptr && *registered_name != '\0';
-    factories[0] = new kiln::Factory(is_named ? registered_name : kiln::default_name, logger);
+    factories[0] = new kiln::provider::Factory(is_named ? registered_name : kiln::provider::default_name, logger);
     *count = 1;
   });
 }
 
 extern "C" KILN_API OrtStatus* ReleaseEpFactory(OrtEpFactory* factory) {
-  delete static_cast<kiln::Factory*>(factory);
+  delete static_cast<kiln::provider::Factory*>(factory);
   return nullptr;
 }
 // NOLINTEND(readability-identifier-naming)

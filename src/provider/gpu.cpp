@@ -4,7 +4,7 @@
 
 #include "api/live_engines.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 namespace {
 
 struct GpuList {
@@ -195,4 +195,4 @@ void Gpu::with_staging(const std::function<void(StagingRing&)>& use) {
   idle_rings_.push_back(std::move(ring));
 }
 
-}  // namespace kiln
+}  // namespace kiln::provider

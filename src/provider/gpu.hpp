@@ -10,7 +10,7 @@
 #include "provider/staging.hpp"
 #include "provider/work_queue.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 
 // What all sessions in one CUDA context share: the arenas of the tensors that ONNX Runtime sees, the streams that work
 // on those, and staging memory. Every method may be called from many threads at once, with any context current.
@@ -57,4 +57,4 @@ class Gpu {
   std::vector<std::unique_ptr<StagingRing>> idle_rings_;
 };
 
-}  // namespace kiln
+}  // namespace kiln::provider

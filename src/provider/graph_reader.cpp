@@ -1,6 +1,6 @@
 #include "provider/graph_reader.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 namespace {
 
 template <typename Item, typename Count, typename Fill, typename Owner>
@@ -198,4 +198,4 @@ Model GraphReader::read_body(const OrtGraph* graph) const {
   return model;
 }
 
-}  // namespace kiln
+}  // namespace kiln::provider

@@ -9,7 +9,7 @@
 #include "provider/ort.hpp"
 
 // Reads ONNX Runtime's graphs. All that is borrowed from one lasts only for the call in which it was handed over.
-namespace kiln {
+namespace kiln::provider {
 
 // An omitted optional value is null.
 using ValueInfos = std::vector<const OrtValueInfo*>;
@@ -45,4 +45,4 @@ class GraphReader {
   std::map<std::string, int, std::less<>> opsets_;
 };
 
-}  // namespace kiln
+}  // namespace kiln::provider

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace kiln {
+namespace kiln::provider {
 
 // A node's group is the most times that any path to it steps from a claimed node to another kind. A path that does so
 // n times meets n + 1 groups in any valid split, so no split has fewer.
@@ -21,4 +21,4 @@ std::vector<std::vector<int>> group_claimed_nodes(const std::vector<GroupingNode
   return groups;
 }
 
-}  // namespace kiln
+}  // namespace kiln::provider

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-namespace kiln {
+namespace kiln::provider {
 
 struct GroupingNode {
   bool is_claimed = false;
@@ -13,4 +13,4 @@ struct GroupingNode {
 // The groups, and the nodes in each, are in topological order. Takes linear time.
 std::vector<std::vector<int>> group_claimed_nodes(const std::vector<GroupingNode>& nodes);
 
-}  // namespace kiln
+}  // namespace kiln::provider

@@ -6,7 +6,7 @@
 #include "provider/data_transfer.hpp"
 #include "provider/sync_stream.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 namespace {
 
 class MemcpyKernel : public OrtKernelImpl {
@@ -189,4 +189,4 @@ OrtOwned<OrtKernelRegistry> make_kernel_registry(const std::string& provider_nam
   return registry;
 }
 
-}  // namespace kiln
+}  // namespace kiln::provider

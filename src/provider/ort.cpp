@@ -5,7 +5,7 @@
 #include <cstdio>
 #include <new>
 
-namespace kiln {
+namespace kiln::provider {
 namespace {
 
 constexpr int oldest_release = 24;
@@ -104,4 +104,4 @@ Place place_of(const OrtMemoryDevice* device) {
   return ort_ep().MemoryDevice_GetVendorId(device) == nvidia_vendor_id ? Place::Pinned : Place::Pageable;
 }
 
-}  // namespace kiln
+}  // namespace kiln::provider

@@ -10,7 +10,7 @@
 #include "base/error.hpp"
 
 // What every file of the plugin needs to talk to ONNX Runtime.
-namespace kiln {
+namespace kiln::provider {
 
 constexpr uint32_t nvidia_vendor_id = 0x10DE;
 
@@ -94,4 +94,4 @@ Place place_of(const OrtMemoryDevice* device);
 inline Place place_of(const OrtValue* value) { return place_of(ort_ep().Value_GetMemoryDevice(value)); }
 inline Place place_of(const OrtMemoryInfo* info) { return place_of(ort_ep().MemoryInfo_GetMemoryDevice(info)); }
 
-}  // namespace kiln
+}  // namespace kiln::provider

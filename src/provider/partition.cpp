@@ -6,7 +6,7 @@
 #include "provider/graph_reader.hpp"
 #include "provider/sync_stream.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 namespace {
 
 // Larger than any list of sizes or axes.
@@ -203,4 +203,4 @@ void Partition::compute(OrtKernelContext* context) {
   stream.finish();
 }
 
-}  // namespace kiln
+}  // namespace kiln::provider

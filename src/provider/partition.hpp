@@ -9,7 +9,7 @@
 
 #include "provider/session.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 
 using NameSet = std::set<std::string, std::less<>>;
 
@@ -47,4 +47,4 @@ class Partition : public OrtNodeComputeInfo {
   Variant general_;
 };
 
-}  // namespace kiln
+}  // namespace kiln::provider

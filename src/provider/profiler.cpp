@@ -4,7 +4,7 @@
 #include <chrono>
 #include <cmath>
 
-namespace kiln {
+namespace kiln::provider {
 namespace {
 
 double now_us() {
@@ -91,4 +91,4 @@ class Profiler : public OrtEpProfilerImpl {
 
 OrtEpProfilerImpl* make_profiler(const std::shared_ptr<Session>& session) { return new Profiler(session); }
 
-}  // namespace kiln
+}  // namespace kiln::provider

@@ -4,9 +4,9 @@
 
 #include "provider/session.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 
 // Adds the session's kernels to ONNX Runtime's own profile. To be released by ONNX Runtime.
 OrtEpProfilerImpl* make_profiler(const std::shared_ptr<Session>& session);
 
-}  // namespace kiln
+}  // namespace kiln::provider

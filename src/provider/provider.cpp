@@ -10,7 +10,7 @@
 #include "provider/profiler.hpp"
 #include "provider/sync_stream.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 namespace {
 
 constexpr const char* shrink_key = "memory.enable_memory_arena_shrinkage";
@@ -140,4 +140,4 @@ OrtAllocator* Provider::make_allocator(const OrtMemoryInfo* info) {
   return new Allocator(info, gpu, std::move(arena));
 }
 
-}  // namespace kiln
+}  // namespace kiln::provider

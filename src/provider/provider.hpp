@@ -6,7 +6,7 @@
 #include "provider/partition.hpp"
 #include "provider/session.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 
 // The execution provider of one session.
 class Provider : public OrtEp {
@@ -34,4 +34,4 @@ class Provider : public OrtEp {
   NameSet model_inputs_;
 };
 
-}  // namespace kiln
+}  // namespace kiln::provider

@@ -3,7 +3,7 @@
 #include "api/live_engines.hpp"
 #include "provider/user_streams.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 namespace {
 
 template <typename Object>
@@ -114,4 +114,4 @@ void Session::remove_profile_listener(const void* key) {
   for (const auto& engine : still_alive(engines_)) engine->set_profile_listener(combined_listener());
 }
 
-}  // namespace kiln
+}  // namespace kiln::provider

@@ -8,7 +8,7 @@
 #include "provider/gpu.hpp"
 #include "provider/session_log.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 
 // What the parts of one session's provider share. Every method may be called from many threads at once.
 class Session {
@@ -63,4 +63,4 @@ auto with_memory_retry(Gpu& gpu, Function function) {
   return function();
 }
 
-}  // namespace kiln
+}  // namespace kiln::provider

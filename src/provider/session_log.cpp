@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace kiln {
+namespace kiln::provider {
 
 static_assert(static_cast<int>(Severity::Verbose) == ORT_LOGGING_LEVEL_VERBOSE &&
               static_cast<int>(Severity::Error) == ORT_LOGGING_LEVEL_ERROR);
@@ -37,4 +37,4 @@ void SessionLog::flush() noexcept {
   });
 }
 
-}  // namespace kiln
+}  // namespace kiln::provider

@@ -8,7 +8,7 @@
 #include "base/log.hpp"
 #include "provider/ort.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 
 // Carries messages to a session's log. ONNX Runtime may destroy its logger before the provider, while background work
 // still speaks; so messages are kept, and handed over only from inside a call of the session's.
@@ -34,4 +34,4 @@ class SessionLog {
 
 void log_now(const OrtLogger* destination, OrtLoggingLevel level, const std::string& message);
 
-}  // namespace kiln
+}  // namespace kiln::provider

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-namespace kiln {
+namespace kiln::provider {
 
 StagingRing::StagingRing() {
   memory_ = allocate_pinned(static_cast<int64_t>(chunks_.size() * chunk_bytes));
@@ -74,4 +74,4 @@ void StagingRing::download(std::span<const Copy> copies, CUstream stream) {
   finish(*chunk);
 }
 
-}  // namespace kiln
+}  // namespace kiln::provider

@@ -7,7 +7,7 @@
 
 #include "cuda/handles.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 
 struct Copy {
   void* to = nullptr;
@@ -46,4 +46,4 @@ class StagingRing {
   size_t turn_ = 0;
 };
 
-}  // namespace kiln
+}  // namespace kiln::provider

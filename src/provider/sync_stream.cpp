@@ -1,6 +1,6 @@
 #include "provider/sync_stream.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 namespace {
 
 struct ThreadRun {
@@ -128,4 +128,4 @@ void end_run(bool synchronize) {
   if (queue && synchronize) queue->synchronize();
 }
 
-}  // namespace kiln
+}  // namespace kiln::provider

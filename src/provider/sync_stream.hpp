@@ -4,7 +4,7 @@
 
 #include "provider/gpu.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 
 // A stream as ONNX Runtime sees it, to be released by ONNX Runtime.
 OrtSyncStreamImpl* make_sync_stream(std::shared_ptr<Gpu> gpu, std::shared_ptr<WorkQueue> queue);
@@ -30,4 +30,4 @@ bool is_in_run();
 // ONNX Runtime skips its own wait after a failure, which would leave work and faults to the next run.
 void end_run(bool synchronize);
 
-}  // namespace kiln
+}  // namespace kiln::provider

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <memory>
 
-namespace kiln {
+namespace kiln::provider {
 
 // Counts the pieces of work given to one stream, and how many of them are known to have finished.
 class Timeline {
@@ -34,4 +34,4 @@ struct Work {
   bool is_pending() const { return timeline && !timeline->has_finished(ticket); }
 };
 
-}  // namespace kiln
+}  // namespace kiln::provider

@@ -5,7 +5,7 @@
 #include "base/error.hpp"
 #include "cuda/handles.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 namespace {
 
 // No system maps its first pages, so a smaller number is a count or an index that was mistaken for an address.
@@ -61,4 +61,4 @@ std::shared_ptr<Context> bind_user_streams(const Device& device, Options& option
   return context ? context : Context::bind(device);
 }
 
-}  // namespace kiln
+}  // namespace kiln::provider

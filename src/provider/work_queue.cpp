@@ -5,7 +5,7 @@
 
 #include "provider/ort.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 
 WorkQueue::WorkQueue(std::shared_ptr<Context> context, bool exposed) : context_(std::move(context)), exposed_(exposed) {
   const ContextScope scope(*context_);
@@ -70,4 +70,4 @@ void WorkQueue::poll() {
   if (!is_capturing() && driver().cuStreamQuery(stream_) == CUDA_SUCCESS) timeline_->finish_up_to(ticket);
 }
 
-}  // namespace kiln
+}  // namespace kiln::provider

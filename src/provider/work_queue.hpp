@@ -9,7 +9,7 @@
 #include "provider/timeline.hpp"
 #include "runtime/engine.hpp"
 
-namespace kiln {
+namespace kiln::provider {
 
 // A CUDA stream, and what Kiln has queued on it. Knowing that, it skips every wait that is not needed.
 // Every method may be called from many threads at once, with any context current.
@@ -51,4 +51,4 @@ class WorkQueue {
   std::vector<std::weak_ptr<Engine>> watched_;
 };
 
-}  // namespace kiln
+}  // namespace kiln::provider

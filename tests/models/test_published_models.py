@@ -1,0 +1,92 @@
+"""Published models with their real weights, in one partition, at several shapes from one session."""
+
+import numpy as np
+import pytest
+
+import onnxruntime_ep_kiln as kiln
+from support import assert_close, cpu_session, is_simulated, kiln_session, partitions, random
+from support.published import published, with_floats_as
+
+# The tolerances are for a whole network: rounding accumulates over some twenty layers.
+MODES = [
+    pytest.param(np.float16, {}, 2e-2, id="fp16"),
+    pytest.param(np.float32, {}, 1e-2, id="tf32"),
+    pytest.param(
+        np.float32, {"kiln_precision": "strict"}, 1e-4, id="strict", marks=[pytest.mark.full] * is_simulated()
+    ),
+    pytest.param(np.float16, {"kiln_specialize": "eager"}, 2e-2, id="fp16-specialized", marks=pytest.mark.gpu),
+    pytest.param(np.float16, {"nv_target_sm": "sm75"}, 2e-2, id="fp16-sm75", marks=pytest.mark.gpu),
+    pytest.param(
+        np.float16, {"nv_target_sm": "sm86"}, 2e-2, id="fp16-sm86", marks=[pytest.mark.gpu, pytest.mark.needs_sm(86)]
+    ),
+]
+
+
+def open_sessions(name, dtype, options):
+    """The reference has the same weights, but computes in fp32."""
+    model = published(name, dtype)
+    session = kiln_session(model, **options)
+    assert len(partitions(session)) == 1
+    return session, cpu_session(with_floats_as(model, np.float32))
+
+
+def sentences(batch, length):
+    """Ordinary word pieces between the start and end marks. Every sentence but the first is padded."""
+    lengths = np.linspace(length, min(length, 3), batch).astype(np.int64)
+    mask = (np.arange(length) < lengths[:, None]).astype(np.int64)
+    ids = random([batch, length], np.int64, low=2000, high=12000) * mask
+    ids[np.arange(batch), lengths - 1] = 102
+    ids[:, 0] = 101
+    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+
+
+def pictures(batch, height, width):
+    """Blocks of colour with some grain, which give clearer classes than noise does."""
+    blocks = random([batch, 3, height // 16 + 1, width // 16 + 1]).repeat(16, 2).repeat(16, 3)
+    return blocks[:, :, :height, :width] + random([batch, 3, height, width], scale=0.2)
+
+
+def unit_embeddings(hidden, mask):
+    total = (hidden.astype(np.float64) * mask[..., None]).sum(axis=1)
+    return total / np.linalg.norm(total, axis=1, keepdims=True)
+
+
+@pytest.mark.parametrize(("dtype", "options", "tolerance"), MODES)
+def test_minilm_embeds_as_the_cpu_does(dtype, options, tolerance):
+    session, oracle = open_sessions("minilm", dtype, options)
+    shapes = [(1, 7), (3, 5)] if is_simulated() else [(1, 7), (1, 128), (3, 33), (32, 64), (2, 512), (1, 1), (1, 7)]
+    for shape in shapes:
+        feeds = sentences(*shape)
+        (actual,), (expected,) = session.run(None, feeds), oracle.run(None, feeds)
+        mask = feeds["attention_mask"]
+        cosines = (unit_embeddings(actual, mask) * unit_embeddings(expected, mask)).sum(axis=1)
+        assert cosines.min() >= 0.999, shape
+        assert_close(actual, expected, tolerance, f"hidden states at {shape}")
+
+
+@pytest.mark.parametrize(("dtype", "options", "tolerance"), MODES)
+def test_resnet18_classifies_as_the_cpu_does(dtype, options, tolerance):
+    session, oracle = open_sessions("resnet18", dtype, options)
+    small = [(1, 64, 64), (2, 33, 47)]
+    for shape in small if is_simulated() else [(1, 224, 224), (8, 224, 224), (3, 191, 257), *small, (1, 224, 224)]:
+        images = pictures(*shape).astype(dtype)
+        (actual,) = session.run(None, {"images": images})
+        (expected,) = oracle.run(None, {"images": images.astype(np.float32)})
+        assert_close(actual, expected, tolerance / 4, f"logits at {shape}")
+        # Two classes whose logits round to neighbouring fp16 numbers are a tie.
+        chosen = np.take_along_axis(expected, actual.argmax(axis=1, keepdims=True), axis=1)[:, 0]
+        assert (expected.max(axis=1) - chosen <= np.spacing(np.abs(chosen).astype(np.float16))).all(), shape
+
+
+@pytest.mark.gpu
+def test_shapes_that_never_repeat_compile_nothing():
+    session, oracle = open_sessions("minilm", np.float16, {"kiln_specialize": "none"})
+    session.run(None, sentences(1, 2))
+    before = kiln.statistics(session)[0]
+    for step in range(200):
+        feeds = sentences(1 + step % 3, 3 + step)
+        (actual,) = session.run(None, feeds)
+        if step % 20 == 0:
+            assert_close(actual, oracle.run(None, feeds)[0], 2e-2)
+    after = kiln.statistics(session)[0]
+    assert [after[key] - before[key] for key in ("plans_compiled", "kernels_compiled", "runs")] == [0, 0, 200]

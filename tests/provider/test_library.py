@@ -1,0 +1,99 @@
+"""The library as a file, and the ways in which a host finds, selects and drops it."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import onnxruntime as ort
+import pytest
+
+import onnxruntime_ep_kiln as kiln
+from support import assert_close, random, run_python
+from support.examples import affine, affine_model
+
+ROOT = Path(__file__).parents[2]
+needs_binutils = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("readelf"), reason="needs binutils")
+PRELUDE = """
+        import gc, numpy as np, onnxruntime as ort, onnxruntime_ep_kiln as kiln
+        from support import assert_close, random
+        from support.examples import affine, affine_model
+        model, x = affine_model().SerializeToString(), random([2, 8])
+"""
+
+
+def inspect(*command):
+    return subprocess.run([*command, kiln.get_library_path()], capture_output=True, text=True, check=True).stdout
+
+
+@needs_binutils
+def test_it_exports_the_entry_points_and_the_c_api_alone():
+    declared = set(re.findall(r"KILN_API .*\b(kiln_\w+)\(", (ROOT / "include/kiln/kiln.h").read_text()))
+    exported = {line.split()[-1] for line in inspect("nm", "-D", "--defined-only").splitlines()}
+    assert exported == declared | {"CreateEpFactories", "ReleaseEpFactory"}
+
+
+@needs_binutils
+def test_it_needs_only_the_c_library():
+    needed = re.findall(r"NEEDED.*\[(.*)\]", inspect("readelf", "-d"))
+    assert needed and all(re.match(r"(libc|libm|libdl|libpthread|librt)\.so|ld-linux", name) for name in needed), needed
+
+
+def test_a_device_says_what_it_is():
+    device = kiln.register()[0]
+    assert device.device.vendor_id == 0x10DE and device.device.type == ort.OrtHardwareDeviceType.GPU
+    assert device.ep_metadata["cuda_device_id"] == "0"
+    assert re.fullmatch(r"sm\d+", device.ep_metadata["target_architecture"])
+
+
+@pytest.mark.parametrize("way", ["name", "name and options", "policy"])
+def test_every_way_to_select_it(way):
+    kiln.register()
+    options, name, x = ort.SessionOptions(), kiln.get_ep_name(), random([2, 8])
+    options.add_session_config_entry(f"ep.{name.lower()}.kiln_tag", way)
+    if way == "policy":
+        options.set_provider_selection_policy(ort.OrtExecutionProviderDevicePolicy.PREFER_GPU)
+    providers = {"name": [name], "name and options": [(name, {"device_id": 0})], "policy": None}[way]
+    session = ort.InferenceSession(affine_model().SerializeToString(), options, providers)
+    assert_close(session.run(None, {"x": x})[0], affine(x))
+    assert [partition["runs"] for partition in kiln.statistics(way)] == [1]
+
+
+def test_it_stands_in_for_nvidias_provider():
+    code = """
+        name = "NvTensorRTRTXExecutionProvider"
+        ort.register_execution_provider_library(name, kiln.get_library_path())
+        options = ort.SessionOptions()
+        options.add_session_config_entry("ep.nvtensorrtrtxexecutionprovider.nv_profile_opt_shapes", "x:2x8,absent:0x4")
+        devices = [device for device in ort.get_ep_devices() if device.ep_name == name]
+        options.add_provider_for_devices(devices[:1], {"enable_cuda_graph": "0"})
+        session = ort.InferenceSession(model, options, enable_fallback=0)
+        for _ in range(4):
+            assert_close(session.run(None, {"x": x})[0], affine(x))
+        assert session.get_providers()[0] == name
+        assert [(s["runs"], s["graph_launches"]) for s in kiln.statistics()] == [(4, 0)]
+    """
+    run_python(PRELUDE + code)
+
+
+def test_it_can_be_unregistered_and_registered_again():
+    code = """
+        for _ in range(3):
+            session = kiln.create_session(model)
+            assert_close(session.run(None, {"x": x})[0], affine(x))
+            del session
+            gc.collect()
+            ort.unregister_execution_provider_library(kiln.get_ep_name())
+    """
+    run_python(PRELUDE + code)
+
+
+def test_a_process_may_end_with_sessions_tensors_and_background_work_alive():
+    code = """
+        from support import to_device
+        session, value = kiln.create_session(model), to_device(x)
+        for _ in range(5):
+            assert_close(session.run(None, {"x": x})[0], affine(x))
+    """
+    run_python(PRELUDE + code)

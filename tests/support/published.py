@@ -1,0 +1,92 @@
+"""Published models with their real weights, fetched by name or taken from the folder KILN_TEST_MODELS.
+
+To fill such a folder, for a machine with no network: cd tests && python -m support.published FOLDER
+"""
+
+import functools
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from .graphs import Graph, onnx_type
+
+
+def _fetch(repository, file):
+    hub = pytest.importorskip("huggingface_hub", reason="KILN_TEST_MODELS is not set, and there is no hub client")
+    try:
+        return hub.hf_hub_download(repository, file)
+    except OSError as error:
+        pytest.skip(f"KILN_TEST_MODELS is not set, and {repository} cannot be fetched: {error}")
+
+
+def _minilm():
+    return onnx.load(_fetch("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+
+
+def _resnet18():
+    """As PyTorch exports it without folding, for any batch and image size."""
+    file = _fetch("timm/resnet18.a1_in1k", "model.safetensors")
+    weights = pytest.importorskip("safetensors.numpy").load_file(file)
+    g = Graph(opset=17)
+
+    def convolve(x, convolution, norm, stride=1):
+        kernel = weights[f"{convolution}.weight"]
+        x = g.Conv(x, kernel, strides=[stride] * 2, pads=[kernel.shape[-1] // 2] * 4)
+        return g.BatchNormalization(
+            x, *(weights[f"{norm}.{p}"] for p in ("weight", "bias", "running_mean", "running_var"))
+        )
+
+    x = g.Relu(convolve(g.input("images", np.float32, ["batch", 3, "height", "width"]), "conv1", "bn1", stride=2))
+    x = g.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    for block in (f"layer{layer}.{position}" for layer in (1, 2, 3, 4) for position in (0, 1)):
+        stride = 2 if f"{block}.downsample.0.weight" in weights else 1
+        y = g.Relu(convolve(x, f"{block}.conv1", f"{block}.bn1", stride))
+        y = convolve(y, f"{block}.conv2", f"{block}.bn2")
+        x = g.Relu(g.Add(y, x if stride == 1 else convolve(x, f"{block}.downsample.0", f"{block}.downsample.1", 2)))
+    g.Gemm(g.Flatten(g.GlobalAveragePool(x)), weights["fc.weight"], weights["fc.bias"], transB=1, outputs=["logits"])
+    return g.model(("logits", np.float32, ["batch", 1000]))
+
+
+MAKERS = {"minilm": _minilm, "resnet18": _resnet18}
+
+
+def with_floats_as(model, dtype):
+    """A copy in which every fp32 or fp16 value has this type. Constants too large for it are clamped."""
+    floats, target, limit = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16), onnx_type(dtype), np.finfo(dtype).max
+    converted = onnx.ModelProto()
+    converted.CopyFrom(model)
+    graph = converted.graph
+    attributes = [(node, attribute) for node in graph.node for attribute in node.attribute]
+    for tensor in [*graph.initializer, *(attribute.t for _, attribute in attributes if attribute.HasField("t"))]:
+        if tensor.data_type in floats:
+            values = np.clip(numpy_helper.to_array(tensor).astype(np.float32), -limit, limit)
+            tensor.CopyFrom(numpy_helper.from_array(np.asarray(values, dtype), tensor.name))
+    for node, attribute in attributes:
+        if node.op_type == "Cast" and attribute.name == "to" and attribute.i in floats:
+            attribute.i = target
+    for value in [*graph.input, *graph.output, *graph.value_info]:
+        if value.type.tensor_type.elem_type in floats:
+            value.type.tensor_type.elem_type = target
+    return converted
+
+
+@functools.lru_cache(maxsize=1)
+def _load(name):
+    folder = os.environ.get("KILN_TEST_MODELS")
+    return onnx.load(Path(folder) / f"{name}.onnx") if folder else MAKERS[name]()
+
+
+def published(name, dtype):
+    return with_floats_as(_load(name), dtype)
+
+
+if __name__ == "__main__":
+    destination = Path(sys.argv[1])
+    destination.mkdir(parents=True, exist_ok=True)
+    for model_name, make in MAKERS.items():
+        onnx.save(with_floats_as(make(), np.float16), destination / f"{model_name}.onnx")
