@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
@@ -28,26 +29,30 @@ class Task:
     tolerance: float
 
 
-class _BoundSession:
+def import_plugin() -> ModuleType:
+    if importlib.util.find_spec("onnxruntime_ep_kiln") is None:
+        sys.path.append(str(ROOT / "build" / "python"))
+    return importlib.import_module("onnxruntime_ep_kiln")
+
+
+class BoundSession:
     """A session whose inputs and output stay on its device."""
 
     def __init__(self, model: Path, data: dict[str, Array], provider_options: dict[str, str], on_cpu: bool) -> None:
         import onnxruntime as ort
 
+        start = time.perf_counter()
         if on_cpu:
             session = ort.InferenceSession(model, providers=["CPUExecutionProvider"])
             place = ort.OrtValue.ortvalue_from_numpy
         else:
-            if importlib.util.find_spec("onnxruntime_ep_kiln") is None:
-                sys.path.append(str(ROOT / "build" / "python"))
-            import onnxruntime_ep_kiln
-
             session_options = ort.SessionOptions()
             session_options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
             session_options.intra_op_num_threads = 1  # Idle workers would spin while others are timed.
-            session = onnxruntime_ep_kiln.create_session(model, provider_options, session_options)
+            session = import_plugin().create_session(model, provider_options, session_options)
             device_id = int(provider_options.get("device_id", 0))
             place = partial(ort.OrtValue.ortvalue_from_numpy, device_type="gpu", device_id=device_id, vendor_id=_NVIDIA)
+        self.creation_s = time.perf_counter() - start
 
         (output,) = session.get_outputs()
         self._expected = data["expected"]
@@ -85,7 +90,7 @@ def _measure(task: Task, variant: Variant, options: argparse.Namespace, turns: T
     if options.alone:
         turns.monopolise()
     start = time.perf_counter()
-    session = _BoundSession(task.model, data, variant.provider_options, options.cpu)
+    session = BoundSession(task.model, data, variant.provider_options, options.cpu)
     session.run()
     startup_s = time.perf_counter() - start
     first_error = session.error()
@@ -95,7 +100,7 @@ def _measure(task: Task, variant: Variant, options: argparse.Namespace, turns: T
     profiled = None
     if options.profile:
         tracing = {"nv_enable_profiling": "1", "nv_profiling_output_file": str(trace)}
-        profiled = _BoundSession(task.model, data, variant.provider_options | tracing, options.cpu)
+        profiled = BoundSession(task.model, data, variant.provider_options | tracing, options.cpu)
         profiled.run()
 
     simulated = bool(os.environ.get("KILN_SIMULATE")) and not options.cpu

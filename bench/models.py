@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -44,7 +45,7 @@ def _export(name: str, path: Path, _turns: Turns) -> None:
     torch.onnx.export(zoo.build(name), (zoo.fresh_input(name),), path, input_names=["input"], external_data=True)
 
 
-def _write_reference(name: str, path: Path, _turns: Turns) -> str:
+def write_reference(name: str, path: Path, _turns: Turns) -> str:
     os.nice(5)  # Exporting takes longer, so it gets the cores first.
     from bench import pytorch, zoo
 
@@ -88,7 +89,7 @@ def _weakest_layer(name: str, _turns: Turns) -> tuple[float, str]:
     return min(errors)
 
 
-def _exported(name: str, options: argparse.Namespace, report: Report) -> Path:
+def exported(name: str, options: argparse.Namespace, progress: Callable[[str], None]) -> Path:
     folder: Path = options.cache / name
     model, stamp = folder / "model.onnx", folder / "source.sha256"
     source = hashlib.sha256(Path(__file__).with_name("zoo.py").read_bytes()).hexdigest()
@@ -98,16 +99,16 @@ def _exported(name: str, options: argparse.Namespace, report: Report) -> Path:
         log = options.results / f"{name}.export.log"
         run_job(partial(_export, name, model), log, _PYTORCH_TIMEOUT_S, {"CUDA_VISIBLE_DEVICES": ""})
         stamp.write_text(source)
-        report.progress(f"exported {name}")
+        progress(f"exported {name}")
     return model
 
 
 def _run_kiln(name: str, options: argparse.Namespace, report: Report) -> None:
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(options.variants)) as pool:
         data, log = Path(folder) / "data.npz", options.results / f"{name}.reference.log"
-        reference = pool.submit(run_job, partial(_write_reference, name, data), log, _PYTORCH_TIMEOUT_S)
+        reference = pool.submit(run_job, partial(write_reference, name, data), log, _PYTORCH_TIMEOUT_S)
         try:
-            task = kiln.Task(name, _exported(name, options, report), data, TOLERANCES[name])
+            task = kiln.Task(name, exported(name, options, report.progress), data, TOLERANCES[name])
             report.machine = reference.result()
         except JobError as error:
             report.fail(name, f"PyTorch could not export or run the model: {error}")
@@ -168,7 +169,7 @@ def main() -> int:
         if options.audit:
             return _audit(options, pool)
         if options.export_only:
-            print(*pool.map(lambda name: _exported(name, options, report), options.names), sep="\n")
+            print(*pool.map(lambda name: exported(name, options, report.progress), options.names), sep="\n")
             return 0
         work = [pool.submit(_run_kiln, name, options, report) for name in options.names]
         for peer in options.peers:

@@ -5,3 +5,10 @@ else()
   target_compile_options(kiln_compile_options INTERFACE
     -Wall -Wextra -Wno-missing-field-initializers -ffunction-sections -fdata-sections -ffp-contract=off)
 endif()
+
+set(KILN_SANITIZE "" CACHE STRING "Sanitizers for Kiln and its unit tests, such as thread or address,undefined")
+add_library(kiln_sanitizers INTERFACE)
+if(KILN_SANITIZE)
+  target_compile_options(kiln_sanitizers INTERFACE -fsanitize=${KILN_SANITIZE} -fno-omit-frame-pointer -g1)
+  target_link_options(kiln_sanitizers INTERFACE -fsanitize=${KILN_SANITIZE})
+endif()

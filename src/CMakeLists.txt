@@ -4,7 +4,7 @@ list(FILTER core_sources EXCLUDE REGEX "/src/(provider|api)/")
 
 add_library(kiln_core STATIC ${core_sources})
 target_include_directories(kiln_core PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(kiln_core PUBLIC kiln_headers kiln_compile_options Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(kiln_core PUBLIC kiln_headers kiln_compile_options kiln_sanitizers Threads::Threads ${CMAKE_DL_LIBS})
 
 file(GLOB provider_sources CONFIGURE_DEPENDS api/*.cpp provider/*.cpp)
 add_library(kiln_provider OBJECT ${provider_sources})

@@ -22,7 +22,7 @@ unsigned long long id_of(CUstream stream) {
 }  // namespace
 
 Replay::Replay(Variant& owner, ProgramPtr program, Services& services)
-    : variant(owner), binding(std::move(program)), output_shapes(owner.graph.outputs.size()) {
+    : variant(owner), binding(std::move(program)), outputs(owner.graph.outputs.size()) {
   const Program& own = binding.program();
   for (int stage = 0; stage < std::ssize(own.sections); ++stage) launchers.emplace_back(binding, stage, services);
   for (const BufferId id : own.weights) binding.set_address(id, owner.weights[own.plan.buffers[id].number].address());

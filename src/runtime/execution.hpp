@@ -28,7 +28,12 @@ struct Replay {
   uint64_t plans_version = 0;
   std::vector<int64_t> symbols;
   size_t checked = 0;  // how many checkpoints have been passed with these symbols
-  std::vector<std::vector<int64_t>> output_shapes;
+  struct Output {
+    std::vector<int64_t> shape;
+    const void* checked_at = nullptr;  // the address for which the next is known
+    bool clobbers_input = false;
+  };
+  std::vector<Output> outputs;
 
   // Times are in the execution's runs.
   int64_t first_run = 0;

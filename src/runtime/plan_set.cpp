@@ -13,6 +13,7 @@ namespace {
 
 constexpr size_t kMostPlans = 8;
 constexpr size_t kSamples = 16;
+constexpr int kTriedLanes = 3;
 // With eager specialising, a size stays free once it has had more values than this.
 constexpr size_t kMostEagerValues = 4;
 
@@ -217,7 +218,12 @@ void PlanSet::make(Entry& entry, bool may_tune) {
     }
     specialty.tactics = tuning.tactics;
     if (!specialty.tactics.empty() || !services_.options.dump_folder.empty()) plan = compile(true);
-    publish(entry, load(std::move(plan), "tuned", specialty.wide_indices, specialty.lanes, threads));
+    ProgramPtr program = load(plan, "tuned", specialty.wide_indices, specialty.lanes, threads);
+    publish(entry, program);
+    if (ProgramPtr branched = with_branches_if_faster(program, std::move(plan), specialty)) {
+      specialty.lanes = kTriedLanes;
+      publish(entry, std::move(branched));
+    }
   }
   {
     const std::lock_guard lock(mutex_);
@@ -229,6 +235,17 @@ void PlanSet::make(Entry& entry, bool may_tune) {
   remember();
   services_.logger().log(Severity::Info, "Made the {} {} in {:.0f} ms.", tunes ? "tuned" : "specialized", entry.label,
                          watch.milliseconds());
+}
+
+// Where the app leaves the choice to Kiln, a measurement makes it: branches overlap kernels, but cost more to join.
+ProgramPtr PlanSet::with_branches_if_faster(const ProgramPtr& in_line, Plan plan, const Specialty& specialty) {
+  const EngineOptions& options = services_.options;
+  if (options.max_aux_streams >= 0 || !options.user_aux_streams.empty() || !options.cuda_graphs) return nullptr;
+  if (plan.stages.size() != 1) return nullptr;
+  ProgramPtr branched = load(std::move(plan), "tuned", specialty.wide_indices, kTriedLanes, 1);
+  const bool pays =
+      branched->sections[0].lanes.count > 1 && branches_pay(in_line, branched, weights_, specialty.symbols, services_);
+  return pays ? branched : nullptr;
 }
 
 void PlanSet::restore(Entry& entry, int threads) {

@@ -59,6 +59,7 @@ class PlanSet {
   void begin(const EntryPtr& entry, bool capturing);
   void try_to_make(Entry& entry, bool may_tune);
   void make(Entry& entry, bool may_tune);
+  ProgramPtr with_branches_if_faster(const ProgramPtr& in_line, Plan plan, const Specialty& specialty);
   void restore(Entry& entry, int threads);
   void publish(Entry& entry, ProgramPtr program);
   void remember();

@@ -14,6 +14,7 @@ class Arranger {
     program.initial_values.resize(buffers);
     program.users.resize(buffers);
     program.size_slots.assign(buffers, -1);
+    program.uses.resize(buffers);
   }
 
   void add_stage(const Stage& stage) {
@@ -94,6 +95,7 @@ class Arranger {
 
   void use(BufferId id, Lifetime during) {
     if (program_.size_slots[id] < 0) introduce(id, during);
+    program_.uses[id].last = std::max(program_.uses[id].last, section().first_call + during.last);
     const auto [owner, position] = scratch_places_[id];
     if (owner < 0) return;
     Program::Section& home = program_.sections[owner];
@@ -104,6 +106,7 @@ class Arranger {
   void introduce(BufferId id, Lifetime during) {
     const Buffer& buffer = program_.plan.buffers[id];
     program_.size_slots[id] = slot_of(buffer.bytes, false);
+    program_.uses[id].first = section().first_call + during.first;
     switch (buffer.kind) {
       case Buffer::Kind::Input: return program_.inputs.push_back(id);
       case Buffer::Kind::Output: return section().outputs.push_back(id);

@@ -64,6 +64,7 @@ struct Program {
   std::vector<int64_t> initial_values;
   std::vector<std::vector<int>> users;  // of each slot
   std::vector<int> size_slots;          // of each buffer; -1 for one that nothing uses
+  std::vector<Lifetime> uses;           // of each buffer, in calls of the whole program
   std::vector<TensorMap> tensor_maps;
   std::vector<Parameter> parameters;
   std::vector<Call> calls;

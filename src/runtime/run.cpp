@@ -240,7 +240,8 @@ Variant* Run::pass_checkpoint(Replay& replay, size_t stage) {
     }
   }
   for (const int number : checkpoint.outputs) {
-    std::vector<int64_t>& shape = replay.output_shapes[number];
+    replay.outputs[number].checked_at = nullptr;
+    std::vector<int64_t>& shape = replay.outputs[number].shape;
     shape.clear();
     for (const Dim& size : graph[graph.outputs[number]].shape) shape.push_back(size.evaluate(replay.symbols));
   }
@@ -301,10 +302,12 @@ void Run::bind_inputs(Replay& replay) {
   const Program& program = replay.binding.program();
   for (const BufferId id : program.fault_words)
     replay.binding.set_address(id, execution.fault_word(replay.variant.graph));
+  bool moved = false;
   for (const BufferId id : program.inputs) {
     const int number = program.plan.buffers[id].number;
     const RunInput& input = inputs_[number];
     if (usable_in_place(input.data, input.on_host)) {
+      moved = moved || replay.binding.address_of(id) != device_address(input.data);
       replay.binding.set_address(id, device_address(input.data));
       continue;
     }
@@ -324,6 +327,9 @@ void Run::bind_inputs(Replay& replay) {
       KILN_CUDA(cuMemcpyDtoDAsync, staging.address(), device_address(input.data), bytes, stream_);
     }
   }
+  if (moved) {
+    for (Replay::Output& output : replay.outputs) output.checked_at = nullptr;
+  }
   if (!reads_pinned_inputs_) return;
   if (!execution.inputs_read) execution.inputs_read = make_event();
   KILN_CUDA(cuEventRecord, execution.inputs_read.get(), stream_);
@@ -335,13 +341,30 @@ void Run::allocate_outputs(Replay& replay, const Checkpoint& checkpoint) {
     Execution::Output& output = execution_->outputs[number];
     if (output.allocated) continue;
     const DType type = graph[graph.outputs[number]].type;
-    output.bytes = bytes_of(type, replay.output_shapes[number]);
-    output.place = outputs_.allocate(number, type, replay.output_shapes[number]);
+    output.bytes = bytes_of(type, replay.outputs[number].shape);
+    output.place = outputs_.allocate(number, type, replay.outputs[number].shape);
     output.allocated = true;
     if (output.bytes == 0) continue;
     if (!output.place.data) fail(ErrorKind::InvalidArgument, "output {} was given no memory", number);
     if (output.place.on_host) need_host("an output in host memory");
   }
+}
+
+// An app may bind a state's old and new value to the same memory.
+bool Run::clobbers_input(Replay& replay, BufferId buffer) const {
+  const Program& program = replay.binding.program();
+  const int number = program.plan.buffers[buffer].number;
+  const Execution::Output& output = execution_->outputs[number];
+  Replay::Output& known = replay.outputs[number];
+  if (std::exchange(known.checked_at, output.place.data) == output.place.data) return known.clobbers_input;
+  const CUdeviceptr begin = device_address(output.place.data);
+  known.clobbers_input = std::ranges::any_of(program.inputs, [&](BufferId input) {
+    const CUdeviceptr address = replay.binding.address_of(input);
+    if (address >= begin + output.bytes || program.uses[input].last < program.uses[buffer].first) return false;
+    const RunInput& given = inputs_[program.plan.buffers[input].number];
+    return begin < address + bytes_of(given.type, given.shape);
+  });
+  return known.clobbers_input;
 }
 
 // An output is also staged when a kernel writes it before its shape is certain.
@@ -352,7 +375,8 @@ void Run::bind_outputs(Replay& replay, int stage) {
     const int number = program.plan.buffers[id].number;
     Execution::Output& output = execution.outputs[number];
     const int64_t bytes = replay.binding.bytes_of(id);
-    output.staged = bytes > 0 && !(output.allocated && usable_in_place(output.place.data, output.place.on_host));
+    const bool usable = output.allocated && usable_in_place(output.place.data, output.place.on_host);
+    output.staged = bytes > 0 && (!usable || clobbers_input(replay, id));
     if (output.staged) {
       Block& staging = block_at(execution.memory.outputs, number);
       execution.reserve(staging, bytes);

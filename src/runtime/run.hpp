@@ -32,6 +32,7 @@ class Run {
   void report_if_hot(Replay& replay);
   void bind_inputs(Replay& replay);
   void allocate_outputs(Replay& replay, const Checkpoint& checkpoint);
+  bool clobbers_input(Replay& replay, BufferId buffer) const;
   void bind_outputs(Replay& replay, int stage);
   void bind_scratch(Replay& replay, int stage);
   void read_back(Replay& replay, int stage);

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cstring>
+#include <deque>
 #include <limits>
 #include <optional>
 
 #include "base/error.hpp"
 #include "base/integer.hpp"
+#include "runtime/stage_launcher.hpp"
 
 namespace kiln {
 namespace {
@@ -25,6 +27,8 @@ constexpr int kMostRepeats = 12;
 constexpr int kRounds = 4;
 // After the first two rounds, a candidate that is this much slower than the best gets no more.
 constexpr double kHopeless = 1.5;
+constexpr int kRaceRounds = 8;
+constexpr double kLongestRaceMicroseconds = 30000;
 
 std::vector<std::pair<BufferId, DType>> tensors_of(const Step& step) {
   auto tensors = step.operands;
@@ -119,11 +123,7 @@ class Bench::Trial {
           static_cast<int>(std::min<int64_t>(kMostRepeats, std::min(spare, 2 * bench_.flush_bytes_) / weight_bytes_));
     }
     copies_offset_ = take(copies_ * weight_bytes_);
-    if (bench_.memory_.bytes() <= bytes) {
-      bench_.memory_ = {};
-      bench_.memory_ = bench_.services_.allocator.allocate(bytes + kOffsetAlignment, stream_);
-    }
-    base_ = bench_.memory_.address();
+    base_ = bench_.reserve(bytes);
     return true;
   }
 
@@ -321,22 +321,84 @@ bool Bench::compare(const Plan& whole, const Step& step, std::span<Candidate> ca
 
 const TestData& Bench::test_data(DType type) { return test_data_.try_emplace(type, services_, type).first->second; }
 
-double Bench::microseconds_of(const KernelGraph& graph, bool flush) {
+CUdeviceptr Bench::reserve(int64_t bytes) {
+  if (memory_.bytes() <= bytes) {
+    memory_ = {};
+    memory_ = services_.allocator.allocate(bytes + kOffsetAlignment, stream_.get());
+  }
+  return memory_.address();
+}
+
+void Bench::in_own_turn(const std::function<void()>& queue_work) {
   services_.background.throw_if_cancelled();
   Turns& turns = services_.turns;
-  if (turns.wait_for_runs) turns.wait_for_runs(stream_.get());
-  if (flush) KILN_CUDA(cuMemsetD8Async, fixtures_.address() + kFlushed, 0, flush_bytes_, stream_.get());
-  graph.launch(stream_.get());
+  turns.wait_for_runs(stream_.get());
+  queue_work();
   KILN_CUDA(cuEventRecord, turns.measurement_done.get(), stream_.get());
   turns.measuring = true;
-  std::array<uint64_t, 2> times{};
-  CUresult result =
-      driver().cuMemcpyDtoHAsync(results_.get(), fixtures_.address() + kStamps, sizeof times, stream_.get());
-  if (result == CUDA_SUCCESS) result = driver().cuStreamSynchronize(stream_.get());
+  const CUresult result = driver().cuStreamSynchronize(stream_.get());
   turns.measuring = false;
-  check_driver(result, "timing a tactic");
+  check_driver(result, "cuStreamSynchronize");
+}
+
+double Bench::microseconds_of(const KernelGraph& graph, bool flush) {
+  std::array<uint64_t, 2> times{};
+  in_own_turn([&] {
+    if (flush) KILN_CUDA(cuMemsetD8Async, fixtures_.address() + kFlushed, 0, flush_bytes_, stream_.get());
+    graph.launch(stream_.get());
+    KILN_CUDA(cuMemcpyDtoHAsync, results_.get(), fixtures_.address() + kStamps, sizeof times, stream_.get());
+  });
   std::memcpy(times.data(), results_.get(), sizeof times);
   return static_cast<double>(times[1] - times[0]) / 1000;
+}
+
+std::vector<double> Bench::race(std::span<const ProgramPtr> programs, std::span<const int64_t> symbols) {
+  std::deque<Binding> bindings(programs.begin(), programs.end());
+  int64_t scratch_bytes = 0;
+  for (Binding& binding : bindings) {
+    binding.resize(0, symbols);
+    scratch_bytes = std::max(scratch_bytes, binding.scratch_bytes(0));
+  }
+  const Program& program = *programs.front();
+  std::map<BufferId, int64_t> offsets;
+  int64_t bytes = scratch_bytes + bindings.front().counter_bytes(0);
+  for (const auto* list : {&program.inputs, &program.sections[0].outputs, &program.fault_words}) {
+    for (const BufferId id : *list)
+      offsets[id] = std::exchange(bytes, bytes + round_up(bindings.front().bytes_of(id), kOffsetAlignment));
+  }
+  if (bytes > services_.options.tuning_memory_bytes - fixtures_.bytes()) return {};
+  const CUdeviceptr base = reserve(bytes);
+  KILN_CUDA(cuMemsetD8Async, base, 0, bytes, stream_.get());
+
+  std::vector<KernelGraph> graphs(programs.size());
+  for (size_t number = 0; number < programs.size(); ++number) {
+    Binding& binding = bindings[number];
+    binding.place(0, base, base + scratch_bytes);
+    for (const auto& [id, offset] : offsets) binding.set_address(id, base + offset);
+    for (const BufferId id : program.weights)
+      binding.set_address(id, weights_[program.plan.buffers[id].number].address());
+    binding.refresh(0);
+    add_calls(graphs[number], binding, 0, services_.options.dependent_launch);
+    graphs[number].instantiate();
+  }
+
+  const Event start = make_event(true);
+  const Event end = make_event(true);
+  std::vector<double> times(programs.size(), std::numeric_limits<double>::infinity());
+  for (int round = 0; round < kRaceRounds; ++round) {
+    for (size_t number = 0; number < programs.size(); ++number) {
+      in_own_turn([&] {
+        KILN_CUDA(cuEventRecord, start.get(), stream_.get());
+        graphs[number].launch(stream_.get());
+        KILN_CUDA(cuEventRecord, end.get(), stream_.get());
+      });
+      float milliseconds = 0;
+      KILN_CUDA(cuEventElapsedTime, &milliseconds, start.get(), end.get());
+      times[number] = std::min(times[number], 1000.0 * milliseconds);
+    }
+    if (std::ranges::min(times) > kLongestRaceMicroseconds) return {};
+  }
+  return times;
 }
 
 }  // namespace kiln

@@ -35,8 +35,14 @@ class Bench {
   // if the problem does not fit the memory that tuning may use.
   bool compare(const Plan& whole, const Step& step, std::span<Candidate> candidates, std::span<const int64_t> symbols);
 
+  // The time of each of several programs for one graph and stage, or nothing if they are too slow for the difference to
+  // matter or need too much memory. The cost of launching them counts.
+  std::vector<double> race(std::span<const ProgramPtr> programs, std::span<const int64_t> symbols);
+
  private:
   class Trial;
+  CUdeviceptr reserve(int64_t bytes);
+  void in_own_turn(const std::function<void()>& queue_work);
   const TestData& test_data(DType type);
   double microseconds_of(const KernelGraph& graph, bool flush);
 

@@ -184,4 +184,17 @@ Tuning tune(const TuningTask& task, Services& services) {
   return tuning;
 }
 
+bool branches_pay(const ProgramPtr& in_line, const ProgramPtr& branched, std::span<const Weight> weights,
+                  std::span<const int64_t> symbols, Services& services) {
+  const Stopwatch watch;
+  const std::lock_guard one_at_a_time(services.turns.tuner);
+  const std::vector<double> times = Bench(services, weights, false).race(std::array{in_line, branched}, symbols);
+  services.shared->memory.trim();
+  services.counters.tuning_us += watch.microseconds();
+  if (times.empty()) return false;
+  services.logger().log(Severity::Info, "The plan takes {:.1f} us in one line, and {:.1f} us on {} branches.", times[0],
+                        times[1], branched->sections[0].lanes.count);
+  return times[1] < kLeastGain * times[0];
+}
+
 }  // namespace kiln

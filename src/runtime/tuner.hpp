@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "plan/compile.hpp"
-#include "runtime/kernel_store.hpp"
+#include "runtime/program.hpp"
 #include "runtime/weights.hpp"
 
 namespace kiln {
@@ -28,5 +28,9 @@ struct Tuning {
 
 // Finds the fastest tactic for each problem, from the cache or by timing the best few on this GPU.
 Tuning tune(const TuningTask& task, Services& services);
+
+// Whether a single-stage program runs faster with its independent kernels on parallel branches of a CUDA graph.
+bool branches_pay(const ProgramPtr& in_line, const ProgramPtr& branched, std::span<const Weight> weights,
+                  std::span<const int64_t> symbols, Services& services);
 
 }  // namespace kiln
