@@ -113,8 +113,13 @@ def test_a_failing_wait_is_an_error_and_not_a_result():
 
 @pytest.mark.parametrize(
     "environment",
-    [{"KILN_SIMULATE": None, "CUDA_VISIBLE_DEVICES": ""}, {"KILN_SIMULATE": "sm_61"}, {"KILN_SIMULATE": "banana"}],
-    ids=["no GPU", "an old GPU", "an unknown simulation"],
+    [
+        {"KILN_SIMULATE": None, "CUDA_VISIBLE_DEVICES": ""},
+        {"KILN_SIMULATE": "sm_61"},
+        {"KILN_SIMULATE": "banana"},
+        {"KILN_SIMULATE": "sm_86", "KILN_SIM_DRIVER_VERSION": "11080"},
+    ],
+    ids=["no GPU", "an old GPU", "an unknown simulation", "an old driver"],
 )
 def test_with_no_usable_gpu_the_library_loads_and_says_why(environment):
     code = """

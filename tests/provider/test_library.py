@@ -97,3 +97,23 @@ def test_a_process_may_end_with_sessions_tensors_and_background_work_alive():
             assert_close(session.run(None, {"x": x})[0], affine(x))
     """
     run_python(PRELUDE + code)
+
+
+def test_each_of_two_gpus_can_be_used_from_any_thread():
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        from support import cuda, run_bound, to_device
+        assert [device.ep_metadata["cuda_device_id"] for device in kiln.register()] == ["0", "1"]
+        sessions = [ort.InferenceSession(model, providers=[(kiln.get_ep_name(), {"device_id": i})]) for i in (0, 1)]
+
+        def work(ordinal):
+            assert_close(sessions[ordinal].run(None, {"x": x})[0], affine(x))
+            assert_close(run_bound(sessions[ordinal], {"x": x}, ordinal)[0], affine(x))
+            on_the_other = to_device(x, device_id=1 - ordinal)
+            assert_close(sessions[ordinal].run_with_ort_values(None, {"x": on_the_other})[0].numpy(), affine(x))
+            assert cuda.current_context() is None
+
+        list(ThreadPoolExecutor(2).map(work, [1, 0, 1]))
+        assert [partition["runs"] for partition in kiln.statistics()] == [3, 6]
+    """
+    run_python(PRELUDE + code, KILN_SIMULATE="sm_86", KILN_SIM_DEVICE_COUNT=2)

@@ -165,7 +165,6 @@ def test_a_number_that_is_no_usable_stream_is_refused(handle):
         kiln_session(affine_model(), user_compute_stream=handle)
 
 
-@pytest.mark.gpu
 def test_a_run_can_be_captured_into_the_apps_graph(streams):
     stream = ctypes.c_void_p(streams[0])
     session = kiln_session(affine_model(), user_compute_stream=streams[0], kiln_specialize="none")

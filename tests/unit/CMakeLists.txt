@@ -16,3 +16,16 @@ foreach(folder IN LISTS folders)
     add_test(NAME ${folder} COMMAND test_${folder})
   endif()
 endforeach()
+
+# The host's tests load the plugin into the ONNX Runtime library that the Python package carries.
+find_package(Python COMPONENTS Interpreter)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(*u.find_spec('onnxruntime').submodule_search_locations)"
+  OUTPUT_VARIABLE package OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+cmake_path(CONVERT "${package}" TO_CMAKE_PATH_LIST package)
+file(GLOB onnxruntime_library ${package}/capi/libonnxruntime.so* ${package}/capi/onnxruntime.dll)
+list(APPEND onnxruntime_library onnxruntime-not-found)
+list(GET onnxruntime_library 0 onnxruntime_library)
+target_compile_definitions(test_host PRIVATE
+  KILN_ONNXRUNTIME_LIBRARY="${onnxruntime_library}" KILN_PLUGIN_FILE="$<TARGET_FILE_NAME:onnxruntime_providers_kiln>")
+add_dependencies(test_host onnxruntime_providers_kiln)
