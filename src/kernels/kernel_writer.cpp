@@ -32,6 +32,32 @@ uint64_t division_magic(int64_t divisor) {
 
 KernelWriter::KernelWriter(StepContext& context) : context_(context), builder_(context.target()) {}
 
+bool KernelWriter::is_built_in(const Dim& size) const {
+  return size.is_constant() &&
+         (context_.specialized() || (size.offset() >= -kLargestBuiltInSize && size.offset() <= kLargestBuiltInSize));
+}
+
+bool KernelWriter::fits_index_type(const Dim& dim) {
+  constexpr int64_t kLimit = int64_t{1} << 31;
+  if (ptx::bits_of(index_type()) == 64 || (dim.range().min > -kLimit && dim.range().max < kLimit)) return true;
+  const Dim lowest = lower_bound(dim);
+  const Dim highest = upper_bound(dim);
+  for (const Dim& bound : {lowest, highest}) {
+    if (bound.offset() <= -kLimit || bound.offset() >= kLimit || (!bound.is_constant() && bound.divisor() >= kLimit))
+      return false;
+  }
+  for (const Dim& bound : {-lowest, highest}) {
+    if (bound.range().max >= kLimit) launch_.narrow_sizes.push_back(bound);
+  }
+  return true;
+}
+
+ptx::Address KernelWriter::element(const ptx::Address& start, int element_bytes, const Dim& offset,
+                                   std::span<const ptx::Value> axes) {
+  const int64_t constant = is_built_in(offset.offset()) ? offset.offset() : 0;
+  return start.element(index(offset - constant, axes), element_bytes) + constant * element_bytes;
+}
+
 ptx::Value KernelWriter::address_of(BufferId buffer) {
   ptx::Value& address = parameters_[Fingerprint{kAddress, static_cast<uint64_t>(buffer)}];
   if (!address.exists()) {
@@ -62,10 +88,7 @@ ptx::Value KernelWriter::tensor_map(const TensorMapArgument& map, bool written) 
 
 ptx::Value KernelWriter::size(const Dim& size, Type type) {
   KILN_ASSERT(size.axes() == 0);
-  if (size.is_constant() &&
-      (context_.specialized() || (size.offset() >= -kLargestBuiltInSize && size.offset() <= kLargestBuiltInSize))) {
-    return ptx::Value::integer(type, size.constant());
-  }
+  if (is_built_in(size)) return ptx::Value::integer(type, size.constant());
   ptx::Value& parameter = parameters_[size.fingerprint().then(kSize).then(static_cast<uint64_t>(type))];
   if (!parameter.exists()) {
     parameter = builder_.parameter(type).assume_natural(size.range().min >= 0);
@@ -75,10 +98,10 @@ ptx::Value KernelWriter::size(const Dim& size, Type type) {
 }
 
 ptx::Value KernelWriter::divide(const ptx::Value& x, const Dim& divisor) {
-  const bool is_built_in =
-      divisor.is_constant() && (context_.specialized() || divisor.constant() <= kLargestBuiltInSize);
   if (divisor == 0 || x.is(0)) return ptx::Value::integer(x.type(), 0);
-  if (is_built_in || ptx::bits_of(x.type()) == 64) return x.assume_natural() / size(divisor, x.type()).assume_natural();
+  if (x.is_constant() && divisor.is_constant()) return x / divisor.constant();
+  if (is_built_in(divisor) || ptx::bits_of(x.type()) == 64)
+    return x.assume_natural() / size(divisor, x.type()).assume_natural();
 
   ptx::Value& magic = parameters_[divisor.fingerprint().then(kDivisor)];
   if (!magic.exists()) {
@@ -125,6 +148,10 @@ ptx::Value KernelWriter::index(const Dim& dim, std::span<const ptx::Value> axes,
 ptx::Value KernelWriter::atom_value(const AtomPtr& atom, std::span<const ptx::Value> axes, Type type) {
   if (atom->kind == AtomKind::Axis) return ptx::convert(axes[atom->id], type);
   KILN_ASSERT(atom->kind == AtomKind::FloorDiv || atom->kind == AtomKind::Min || atom->kind == AtomKind::Max);
+  // Sums and products may wrap on their way to a small result, but what is compared or divided may not.
+  if (ptx::bits_of(type) == 32 && !(fits_index_type(atom->operands[0]) && fits_index_type(atom->operands[1]))) {
+    return ptx::convert(atom_value(atom, axes, Type::I64), type);
+  }
   const ptx::Value a = index(atom->operands[0], axes, type);
   const Dim& second = atom->operands[1];
   if (atom->kind == AtomKind::Min) return ptx::min(a, index(second, axes, type));

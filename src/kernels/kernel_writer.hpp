@@ -53,6 +53,11 @@ class KernelWriter {
   ptx::Value divide(const ptx::Value& x, const Dim& divisor);
   // The position in `shape` of the element with this row-major number.
   ptx::Values unflatten(ptx::Value number, std::span<const Dim> shape);
+  // Whether index_type() holds every value of a Dim; where that depends on symbols, the launch will require it.
+  bool fits_index_type(const Dim& dim);
+  // The element at `offset`, with the offset's constant part as an immediate.
+  ptx::Address element(const ptx::Address& start, int element_bytes, const Dim& offset,
+                       std::span<const ptx::Value> axes);
   // A Dim, given the values of its axes.
   ptx::Value index(const Dim& dim, std::span<const ptx::Value> axes) { return index(dim, axes, index_type()); }
   ptx::Value index(const Dim& dim, std::span<const ptx::Value> axes, ptx::Type type);
@@ -67,6 +72,7 @@ class KernelWriter {
   void launch(const std::string& name, const Geometry& geometry);
 
  private:
+  bool is_built_in(const Dim& size) const;
   ptx::Value address_of(BufferId buffer);
   ptx::Value atom_value(const AtomPtr& atom, std::span<const ptx::Value> axes, ptx::Type type);
 

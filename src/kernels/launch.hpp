@@ -83,6 +83,7 @@ struct Launch {
   std::vector<Argument> arguments;
   std::vector<BufferId> reads;
   std::vector<BufferId> writes;
+  std::vector<Dim> narrow_sizes;  // the kernel is valid only while each of these is below 2^31
 };
 
 }  // namespace kiln

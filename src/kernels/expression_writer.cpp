@@ -1,0 +1,278 @@
+#include "kernels/expression_writer.hpp"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/error.hpp"
+#include "graph/access.hpp"
+#include "kernels/operation.hpp"
+#include "shape/atom.hpp"
+
+namespace kiln {
+
+using ptx::Accuracy;
+using ptx::Values;
+
+namespace {
+
+constexpr int kWidestLoad = 16;
+
+// A Values of one element stands for all lanes.
+const ptx::Value& lane_of(const Values& values, size_t lane) { return values[values.size() == 1 ? 0 : lane]; }
+
+// These turn a small error in an operand into a large one.
+bool needs_exact_operands(const Expr& expr) {
+  const Op op = expr.op();
+  return !is_float(expr.type()) || (op >= Op::Floor && op <= Op::Trunc) || (op >= Op::Sin && op <= Op::Tan) ||
+         op == Op::Rem || op == Op::Pow || op == Op::Bitcast;
+}
+
+Dim at_lane(const Dim& dim, int lane_axis, int lane) {
+  return replace_atoms(dim, [&](const AtomPtr& atom) -> std::optional<Dim> {
+    if ((atom->axes >> lane_axis & 1) == 0) return Dim::of(atom);
+    return atom->kind == AtomKind::Axis ? std::optional<Dim>(lane) : std::nullopt;
+  });
+}
+
+}  // namespace
+
+Accuracy accuracy_for(const Graph& graph, const std::vector<Store>& stores) {
+  const auto is_half = [&](const Store& store) {
+    return graph[store.value].type == DType::F16 || graph[store.value].type == DType::BF16;
+  };
+  return std::all_of(stores.begin(), stores.end(), is_half) ? Accuracy::Half : Accuracy::Full;
+}
+
+Store at(const Store& store, std::span<const Dim> axes) {
+  return {store.value, at(store.position, axes), store.body.at(axes), store.once_per_row};
+}
+
+bool is_vector(const Dim& offset, int lane_axis, int lanes) {
+  const Dim start = offset - Dim::axis(lane_axis, lanes);
+  return !start.uses_axis(lane_axis) && start.is_multiple_of(lanes);
+}
+
+// One expression at one site.
+class ExpressionWriter::Evaluation {
+ public:
+  Evaluation(ExpressionWriter& writer, const Site& site) : writer_(writer), kernel_(writer.kernel_), site_(site) {}
+
+  // Memory is touched only where `guard` holds.
+  const Values& evaluate(const Expr& expr, const Values& guard, Accuracy accuracy) {
+    Fingerprint key = expr.fingerprint().then(static_cast<uint64_t>(accuracy));
+    for (const ptx::Value& lane : guard)
+      key = key.then(static_cast<uint64_t>(lane.is_constant() ? -1 - lane.integer() : lane.integer()));
+    if (const auto known = done_.find(key); known != done_.end()) return known->second;
+    Values values = compute(expr, guard, accuracy);
+    return done_[key] = std::move(values);
+  }
+
+  Values load(const Expr& expr, const Values& guard, bool unpack) {
+    const Graph& graph = kernel_.context().graph();
+    const DType type = expr.storage_type();
+    const int lanes = writer_.lanes_;
+    const Dim offset = offset_of(graph, expr);
+    const ptx::Address start = kernel_.reads(kernel_.context().buffer_of(expr.id()));
+
+    // The part of the offset that depends on data.
+    Values indirect{ptx::Value::integer(kernel_.index_type(), 0)};
+    bool keeps_alignment = true;
+    const Shape strides = strides_of(graph[expr.id()]);
+    for (size_t axis = 0; axis < strides.size(); ++axis) {
+      const Expr& index = expr.operands()[axis];
+      if (index.is_dim()) continue;
+      keeps_alignment &= strides[axis].is_multiple_of(lanes);
+      indirect = each_lane({evaluate(index, guard, Accuracy::Full), indirect}, [&](const Values& in) {
+        return ptx::fma(ptx::convert(in[0], kernel_.index_type()), kernel_.size(strides[axis]), in[1]);
+      });
+    }
+
+    const auto read = [&](int lane, int count) {
+      const ptx::Address row = start.element(lane_of(indirect, lane), size_of(type));
+      const ptx::Address address =
+          kernel_.element(row, size_of(type), at_lane(offset, writer_.lane_axis_, lane), site_.axes);
+      if (!unpack) return writer_.fetch(address, type, count, lane_of(guard, lane)).words;
+      return writer_.load(address, type, count, lane_of(guard, lane));
+    };
+    if (guard.size() == 1 && indirect.size() == 1) {
+      if (!offset.uses_axis(writer_.lane_axis_)) return read(0, 1);
+      if (keeps_alignment && is_vector(offset, writer_.lane_axis_, lanes)) return read(0, lanes);
+    }
+    Values values;
+    for (int lane = 0; lane < lanes; ++lane) values.push_back(read(lane, 1)[0]);
+    return values;
+  }
+
+ private:
+  static Values each_lane(const std::vector<Values>& operands,
+                          const std::function<ptx::Value(const Values&)>& function) {
+    size_t lanes = 1;
+    for (const Values& operand : operands) lanes = std::max(lanes, operand.size());
+    Values values;
+    for (size_t lane = 0; lane < lanes; ++lane) {
+      Values in;
+      for (const Values& operand : operands) in.push_back(lane_of(operand, lane));
+      values.push_back(function(in));
+    }
+    return values;
+  }
+
+  Values index(const Dim& dim, ptx::Type type) {
+    Values values;
+    for (int lane = 0; lane < (dim.uses_axis(writer_.lane_axis_) ? writer_.lanes_ : 1); ++lane) {
+      values.push_back(kernel_.index(dim, writer_.axes_for(site_, lane), type));
+    }
+    return values;
+  }
+
+  // Compares in the index type, and once for all lanes if the boundary cannot fall between them.
+  std::optional<Values> compare_indices(Op op, const Dim& a, const Dim& b) {
+    if (!kernel_.fits_index_type(a) || !kernel_.fits_index_type(b)) return std::nullopt;
+    if (op != Op::Eq && (a - b).uses_axis(writer_.lane_axis_)) {
+      const Dim vector = floor_div(op == Op::Lt ? a - b : a - b - 1, writer_.lanes_);
+      if (!vector.uses_axis(writer_.lane_axis_)) return Values{index(vector, kernel_.index_type())[0] < 0};
+    }
+    return each_lane({index(a, kernel_.index_type()), index(b, kernel_.index_type())}, [&](const Values& in) {
+      return op == Op::Eq ? in[0] == in[1] : op == Op::Lt ? in[0] < in[1] : in[0] <= in[1];
+    });
+  }
+
+  Values choose(const Expr& expr, const Values& guard, Accuracy accuracy) {
+    const Values condition = evaluate(expr.operand(0), guard, Accuracy::Full);
+    const auto side = [&](int number) {
+      if (expr.op() == Op::Select) return evaluate(expr.operand(number), guard, accuracy);
+      const Values taken =
+          each_lane({guard, condition}, [&](const Values& in) { return in[0] & (number == 1 ? in[1] : ~in[1]); });
+      return evaluate(expr.operand(number), taken, accuracy);
+    };
+    const Values if_true = side(1);
+    // A load that is skipped gives zero already.
+    const Expr& otherwise = expr.operand(2);
+    if (expr.op() == Op::Branch && expr.operand(1).op() == Op::Load && otherwise == constant(otherwise.type(), 0))
+      return if_true;
+    return each_lane({condition, if_true, side(2)}, [](const Values& in) { return ptx::select(in[0], in[1], in[2]); });
+  }
+
+  Values check(const Expr& expr, const Values& guard) {
+    const Values holds = evaluate(expr.operand(0), guard, Accuracy::Full);
+    const ptx::Address word = kernel_.writes(kernel_.context().fault_word());
+    const ptx::Value fault = kernel_.size(expr.id() + 1, ptx::Type::I32);
+    for (const ptx::Value& failed : each_lane({guard, holds}, [](const Values& in) { return in[0] & ~in[1]; })) {
+      ptx::store(word, DType::I32, fault, failed);
+    }
+    return holds;
+  }
+
+  Values compute(const Expr& expr, const Values& guard, Accuracy accuracy) {
+    const Op op = expr.op();
+    if (op == Op::Constant) return {emit_constant(expr.scalar())};
+    if (op == Op::Index) return index(expr.dim(), ptx::Type::I64);
+    if (op == Op::Result) return site_.results[expr.id()];
+    if (op == Op::Load) return load(expr, guard, true);
+    if (op == Op::Select || op == Op::Branch) return choose(expr, guard, accuracy);
+    if (op == Op::Check) return check(expr, guard);
+    if (op >= Op::Eq && expr.operand(0).is_dim() && expr.operand(1).is_dim()) {
+      if (std::optional<Values> outcome = compare_indices(op, expr.operand(0).dim(), expr.operand(1).dim()))
+        return *outcome;
+    }
+
+    std::vector<Values> operands;
+    for (const Expr& operand : expr.operands()) {
+      operands.push_back(evaluate(operand, guard, needs_exact_operands(expr) ? Accuracy::Full : accuracy));
+    }
+    const DType type = expr.operand(0).type();
+    return each_lane(operands, [&](const Values& in) {
+      if (op == Op::Cast) return emit_cast(in[0], type, expr.storage_type());
+      if (op == Op::Bitcast) return ptx::bitcast(in[0], ptx::register_type(expr.type()));
+      if (in.size() == 1) return emit_operation(op, type, in[0], accuracy);
+      // One reciprocal serves all the lanes that share a divisor.
+      if (op == Op::Div && type == DType::F32 && accuracy == Accuracy::Half &&
+          operands[1].size() < operands[0].size()) {
+        return in[0] * emit_operation(op, type, ptx::Value::real(ptx::Type::F32, 1), in[1], accuracy);
+      }
+      return emit_operation(op, type, in[0], in[1], accuracy);
+    });
+  }
+
+  ExpressionWriter& writer_;
+  KernelWriter& kernel_;
+  const Site& site_;
+  std::unordered_map<Fingerprint, Values, Fingerprint::Hasher> done_;
+};
+
+ExpressionWriter::ExpressionWriter(KernelWriter& kernel, int lane_axis, int lanes, Accuracy accuracy)
+    : kernel_(kernel), lane_axis_(lane_axis), lanes_(lanes), accuracy_(accuracy) {}
+
+Values ExpressionWriter::axes_for(const Site& site, int lane) const {
+  Values axes = site.axes;
+  axes.resize(lane_axis_);
+  axes.push_back(ptx::Value::integer(kernel_.index_type(), lane));
+  return axes;
+}
+
+ExpressionWriter::Loaded& ExpressionWriter::fetch(const ptx::Address& address, DType type, int count,
+                                                  const ptx::Value& guard) {
+  Loaded& loaded = loaded_[format("{} {} {} {} {}", address.base, address.offset, type, count, guard)];
+  const int bytes = count * size_of(type);
+  if (!loaded.words.empty()) return loaded;
+  for (int offset = 0; offset < bytes; offset += kWidestLoad) {
+    const Values words = ptx::load_words(address + offset, std::min(bytes, kWidestLoad), guard);
+    loaded.words.insert(loaded.words.end(), words.begin(), words.end());
+  }
+  return loaded;
+}
+
+Values ExpressionWriter::load(const ptx::Address& address, DType type, int count, const ptx::Value& guard) {
+  Loaded& loaded = fetch(address, type, count, guard);
+  if (loaded.elements.empty()) loaded.elements = ptx::unpack(loaded.words, type, count);
+  return loaded.elements;
+}
+
+Values ExpressionWriter::evaluate(const Expr& expr, const Site& site) {
+  Values values = Evaluation(*this, site).evaluate(expr, {true}, accuracy_);
+  values.resize(lanes_, values[0]);
+  return values;
+}
+
+void ExpressionWriter::preload(const Expr& expr, const Site& site, Sources sources) {
+  std::vector<Expr> pending{expr};
+  std::unordered_map<Fingerprint, bool, Fingerprint::Hasher> seen;
+  while (!pending.empty()) {
+    const Expr part = pending.back();
+    pending.pop_back();
+    if (!part.has_loads() || !seen.emplace(part.fingerprint(), true).second) continue;
+    if (!is_view(part)) {
+      const std::span<const Expr> operands = part.operands();
+      pending.insert(pending.end(), operands.begin(), part.op() == Op::Branch ? operands.begin() + 1 : operands.end());
+    } else if (sources == Sources::All || kernel_.context().graph()[part.id()].kind == ValueKind::Weight) {
+      Evaluation(*this, site).load(part, {true}, false);
+    }
+  }
+}
+
+void ExpressionWriter::store(const Store& store, const Site& site, const ptx::Value& guard) {
+  const Graph& graph = kernel_.context().graph();
+  const DType type = graph[store.value].type;
+  const Values elements = evaluate(store.body, site);
+  const Dim offset = offset_of(graph, store.value, store.position);
+  const ptx::Address start = kernel_.writes(kernel_.context().buffer_of(store.value));
+
+  // The widest runs in which the lanes are adjacent.
+  int run = offset.uses_axis(lane_axis_) ? lanes_ : 1;
+  const auto is_adjacent = [&](int lane) {
+    const Dim first = at_lane(offset, lane_axis_, lane / run * run);
+    return first.is_multiple_of(run) && at_lane(offset, lane_axis_, lane) - first == lane % run;
+  };
+  for (int lane = 0; run > 1 && lane < lanes_; ++lane) {
+    while (!is_adjacent(lane)) {
+      run /= 2;
+      lane = 0;
+    }
+  }
+  for (int lane = 0; lane < (offset.uses_axis(lane_axis_) ? lanes_ : 1); lane += run) {
+    const ptx::Address address = kernel_.element(start, size_of(type), at_lane(offset, lane_axis_, lane), site.axes);
+    ptx::store_vector(address, type, std::span(elements).subspan(lane, run), guard);
+  }
+}
+
+}  // namespace kiln

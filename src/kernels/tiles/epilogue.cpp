@@ -1,0 +1,101 @@
+#include "kernels/tiles/epilogue.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "ptx/threads.hpp"
+
+namespace kiln {
+
+namespace {
+
+constexpr int kLaneAxis = 3;
+constexpr int kElementsInFlight = 32;  // whose operands are loaded before any of them is stored
+
+}  // namespace
+
+ptx::Value column_of_tile_row(const ptx::Value& row, int run) {
+  if (run == 2) return row;
+  const int span = 4 * run;
+  return row / span * span + row % 8 / 2 * run + row % span / 8 * 2 + row % 2;
+}
+
+int longest_run(int warp_columns) { return std::gcd(warp_columns, 32) / 4; }
+
+Epilogue::Epilogue(KernelWriter& kernel, const Group& group, const Tiling& tiling, const ptx::Value& batch,
+                   const ptx::Value& first_row, const ptx::Value& first_column, const ptx::Value& end_row)
+    : kernel_(kernel),
+      group_(group),
+      tiling_(tiling),
+      lanes_(static_cast<int>(std::gcd<int64_t>(tiling.run, group.extents[kColumnAxis].divisor()))),
+      writer_(kernel, kLaneAxis, lanes_, accuracy_for(kernel.context().graph(), group.stores)),
+      batch_(ptx::convert(batch, kernel.index_type())),
+      first_row_(ptx::convert(first_row, kernel.index_type())),
+      first_column_(ptx::convert(first_column, kernel.index_type())),
+      end_row_(end_row) {
+  Index axes =
+      axes_of(Shape{group.extents[kBatchAxis], group.extents[kRowAxis], floor_div(group.extents[kColumnAxis], lanes_)});
+  axes[kColumnAxis] = axes[kColumnAxis] * lanes_ + Dim::axis(kLaneAxis, lanes_);
+  for (const Store& store : group.stores) stores_.push_back(at(store, axes));
+  // Column by column, so that what is loaded for a column, such as a bias, is soon done with.
+  for (int column = 0; column < 2 * tiling.column_tiles; column += lanes_) {
+    for (int row = 0; row < 2 * tiling.row_tiles; ++row) vectors_.push_back({row, column});
+  }
+}
+
+Epilogue::Place Epilogue::locate(const Vector& vector) {
+  const ptx::Value lane = ptx::convert(ptx::lane_index(), kernel_.index_type());
+  const int run = tiling_.run;
+  ptx::Value row = first_row_ + lane / 4 + (vector.own_row / 2 * tiling_.row_tile_pitch + vector.own_row % 2 * 8);
+  ptx::Value column = (first_column_ + lane % 4 * run) / lanes_ +
+                      (vector.own_column / run * 4 * run + vector.own_column % run) / lanes_;
+
+  // Past an edge, the last element is computed again and not stored, which spares every load a guard.
+  ptx::Value exists = true;
+  const auto limit = [&](ptx::Value& place, const ptx::Value& end) {
+    exists = exists & (place < end);
+    place = ptx::min(place, end - 1).assume_natural();
+  };
+  const auto is_whole = [&](int axis, int tile) {
+    return kernel_.context().specialized() && group_.extents[axis].is_multiple_of(tile);
+  };
+  if (end_row_.exists()) {
+    limit(row, end_row_);
+  } else if (!is_whole(kRowAxis, tiling_.block_rows)) {
+    limit(row, kernel_.size(group_.extents[kRowAxis]));
+  }
+  if (!is_whole(kColumnAxis, tiling_.block_columns))
+    limit(column, kernel_.size(floor_div(group_.extents[kColumnAxis], lanes_)));
+  return {{{batch_, row, column}}, exists};
+}
+
+void Epilogue::preload(std::span<const Vector> vectors, ExpressionWriter::Sources sources) {
+  for (const Vector& vector : vectors) {
+    for (const Store& store : stores_) writer_.preload(store.body, locate(vector).site, sources);
+  }
+}
+
+void Epilogue::preload(ExpressionWriter::Sources sources) {
+  if (static_cast<int>(vectors_.size()) * lanes_ <= kElementsInFlight) preload(vectors_, sources);
+}
+
+void Epilogue::write(const ptx::Accumulators& sums) {
+  const auto batch_size = static_cast<size_t>(std::min(kElementsInFlight / lanes_, 16));
+  const auto batch_at = [&](size_t first) {
+    first = std::min(first, vectors_.size());
+    return std::span<const Vector>(vectors_).subspan(first, std::min(batch_size, vectors_.size() - first));
+  };
+  preload(batch_at(0), ExpressionWriter::Sources::All);
+  for (size_t first = 0; first < vectors_.size(); first += batch_size) {
+    preload(batch_at(first + batch_size), ExpressionWriter::Sources::All);
+    for (const Vector& vector : batch_at(first)) {
+      Place place = locate(vector);
+      ptx::Values& results = place.site.results.emplace_back();
+      for (int lane = 0; lane < lanes_; ++lane)
+        results.push_back(sums.at(vector.own_row, vector.own_column + lane).get());
+      for (const Store& store : stores_) writer_.store(store, place.site, place.exists);
+    }
+  }
+}
+
+}  // namespace kiln

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <vector>
+
+#include "kernels/expression_writer.hpp"
+#include "ptx/mma.hpp"
+
+namespace kiln {
+
+// A lane's accumulators are pairs of columns, 8 apart. When the right operand's rows are loaded in another order, they
+// stand for `run` adjacent columns, and can be stored as one vector. This gives the column for a row of that operand's
+// tile. It only moves bits, so it may be applied to the parts of a sum that have none in common.
+ptx::Value column_of_tile_row(const ptx::Value& row, int run);
+int longest_run(int warp_columns);
+
+// Computes and stores a Tiles group's outputs straight from a warp's accumulators. It must not outlive the scope in
+// which it is first used.
+class Epilogue {
+ public:
+  struct Tiling {
+    int block_rows;  // to know whether a tile can cross the output's edge
+    int block_columns;
+    int row_tiles;  // of a warp
+    int column_tiles;
+    int run;
+    int row_tile_pitch = ptx::kMmaRows;
+  };
+
+  // Rows and columns are those of the warp's first accumulator. Rows from `end_row` on are left out, if it is given.
+  Epilogue(KernelWriter& kernel, const Group& group, const Tiling& tiling, const ptx::Value& batch,
+           const ptx::Value& first_row, const ptx::Value& first_column, const ptx::Value& end_row = {});
+
+  // Starts loading what the epilogue reads, if there are few enough accumulators to leave registers for it.
+  void preload(ExpressionWriter::Sources sources);
+  void write(const ptx::Accumulators& sums);
+
+ private:
+  struct Vector {
+    int own_row;
+    int own_column;
+  };
+  struct Place {
+    ExpressionWriter::Site site;
+    ptx::Value exists;
+  };
+  Place locate(const Vector& vector);
+  void preload(std::span<const Vector> vectors, ExpressionWriter::Sources sources);
+
+  KernelWriter& kernel_;
+  const Group& group_;
+  Tiling tiling_;
+  int lanes_;
+  ExpressionWriter writer_;
+  std::vector<Store> stores_;
+  std::vector<Vector> vectors_;
+  ptx::Value batch_;
+  ptx::Value first_row_;
+  ptx::Value first_column_;
+  ptx::Value end_row_;
+};
+
+}  // namespace kiln

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <vector>
+
+#include "kernels/tactic.hpp"
+
+namespace kiln {
+
+// A product on mma.sync, which every supported GPU runs.
+struct MmaTactic {
+  int rows;  // of a block's tile
+  int columns;
+  int warps_along_rows;
+  int warps_along_columns;
+  int warps_along_depth;
+  int chunks = 8;  // the depth of a stage
+  int stages = 2;
+  int splits = 1;      // blocks along the depth
+  bool plain = false;  // without tensor cores
+
+  int warps() const { return warps_along_rows * warps_along_columns * warps_along_depth; }
+  int accumulators() const { return rows * columns / (warps_along_rows * warps_along_columns * 32); }  // of a thread
+  int shared_bytes() const;
+  int registers() const;  // an estimate
+};
+
+void generate_mma_matmul(const Group& group, const MmaTactic& tactic, StepContext& context);
+std::vector<Tactic> mma_matmul_tactics(const Group& group, const StepContext& context);
+
+}  // namespace kiln

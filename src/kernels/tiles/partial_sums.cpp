@@ -1,0 +1,71 @@
+#include "kernels/tiles/partial_sums.hpp"
+
+#include "ptx/threads.hpp"
+
+namespace kiln {
+
+namespace {
+
+constexpr int kLaneBytes = 16;  // a lane's four sums of one tile
+constexpr int kTileBytes = kLaneBytes * ptx::kWarpSize;
+
+int bytes_of(const ptx::Accumulators& sums) { return static_cast<int>(sums.all().size()) / 4 * kTileBytes; }
+
+void store_sums(const ptx::Accumulators& sums, const ptx::Address& own) {
+  for (size_t first = 0; first < sums.all().size(); first += 4) {
+    ptx::Values tile;
+    for (const ptx::Variable& sum : sums.all().subspan(first, 4)) tile.push_back(sum.get());
+    ptx::store_vector(own + static_cast<int>(first) / 4 * kTileBytes, DType::F32, tile);
+  }
+}
+
+void load_sums(const ptx::Accumulators& sums, const ptx::Address& own, bool add) {
+  for (size_t first = 0; first < sums.all().size(); first += 4) {
+    const ptx::Values tile = ptx::load_vector(own + static_cast<int>(first) / 4 * kTileBytes, DType::F32, 4);
+    for (size_t number = 0; number < 4; ++number) {
+      const ptx::Variable& sum = sums.all()[first + number];
+      sum.set(add ? sum.get() + tile[number] : tile[number]);
+    }
+  }
+}
+
+}  // namespace
+
+int bytes_to_sum_across_warps(int accumulators, int owners, int slices) {
+  return accumulators / 4 * kTileBytes * owners * (slices - 1);
+}
+
+void sum_across_warps(const ptx::Accumulators& sums, const ptx::Value& owner, int owners, const ptx::Value& slice,
+                      int slices) {
+  if (slices == 1) return;
+  const ptx::Address own = ptx::shared_memory() + (owner * bytes_of(sums) + ptx::lane_index() * kLaneBytes);
+  const int slice_bytes = owners * bytes_of(sums);
+  ptx::if_then(slice != 0, [&] { store_sums(sums, own + (slice - 1) * slice_bytes); });
+  ptx::sync_block();
+  ptx::exit_if(slice != 0);
+  for (int other = 0; other + 1 < slices; ++other) load_sums(sums, own + other * slice_bytes, true);
+}
+
+void sum_across_blocks(KernelWriter& kernel, const ptx::Accumulators& sums, const ptx::Value& owner, const Dim& owners,
+                       const ptx::Value& slice, int slices) {
+  if (slices == 1) return;
+  const ptx::Address all = kernel.writes(kernel.context().add_scratch(owners * slices * bytes_of(sums)));
+  const ptx::Address counter = kernel.writes(kernel.context().add_counters(owners * 4)).element(owner, 4);
+  const ptx::Address own = all.element(owner, slices * bytes_of(sums)) + ptx::lane_index() * kLaneBytes;
+  store_sums(sums, own.element(slice, bytes_of(sums)));
+
+  const ptx::Variable arrived(0);
+  ptx::sync_warp();
+  ptx::if_then(ptx::lane_index() == 0, [&] {
+    ptx::fence_device();
+    arrived.set(ptx::atomic_add(counter, 1));
+    ptx::fence_device();
+  });
+  ptx::sync_warp();
+  ptx::exit_if(ptx::shuffle(arrived.get(), 0) != slices - 1);
+  ptx::store(counter, DType::I32, 0, ptx::lane_index() == 0);
+  for (int other = 0; other < slices; ++other)
+    load_sums(sums, own.in(ptx::Space::Coherent) + other * bytes_of(sums), other > 0);
+}
+
+}  // namespace kiln

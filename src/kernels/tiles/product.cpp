@@ -1,0 +1,60 @@
+#include "kernels/tiles/product.hpp"
+
+#include <numeric>
+
+#include "graph/access.hpp"
+
+namespace kiln {
+namespace {
+
+Shape without_channels(Shape sizes) {
+  sizes.erase(sizes.begin() + 1);
+  return sizes;
+}
+
+}  // namespace
+
+Product::Product(const Group& group, const Graph& graph)
+    : batch(group.extents[kBatchAxis]), rows(group.extents[kRowAxis]), columns(group.extents[kColumnAxis]) {
+  const Node& node = graph.nodes[group.anchor];
+  const Index axes = concatenate(axes_of(group.extents), Index{0});
+  if (const auto* matmul = std::get_if<MatMul>(&node.primitive)) {
+    depth = matmul->depth;
+    type = matmul->operand_type;
+    left = {matmul->a.id(), offset_of(graph, matmul->a).at(axes)};
+    right = {matmul->b.id(), offset_of(graph, matmul->b).at(axes)};
+    return;
+  }
+  const Value& input = graph[node.inputs[0]];
+  const Shape& weights = graph[node.inputs[1]].shape;
+  window = Window{without_channels(graph[node.outputs[0]].shape),
+                  without_channels(input.shape),
+                  without_channels(strides_of(input)),
+                  {weights.begin() + 2, weights.end()},
+                  weights[1],
+                  std::get<Conv>(node.primitive)};
+  depth = product(window->size) * window->channels;
+  type = input.type;
+  left = {node.inputs[0], axes[kBatchAxis] * window->channels};
+  right = {node.inputs[1], (axes[kBatchAxis] * columns + axes[kColumnAxis]) * depth};
+}
+
+TileOrder::TileOrder(const Product& product, int tile_rows, int tile_columns, const StepContext& context) {
+  constexpr int64_t kBandRows = 8;
+  const Dim rows = ceil_div(product.rows, tile_rows);
+  const Dim columns = ceil_div(product.columns, tile_columns);
+  if (context.typical(rows) <= kBandRows ||
+      (context.typical(product.rows) < context.typical(product.columns) && !rows.is_constant())) {
+    shape_ = {product.batch, 1, columns, rows};
+    return;
+  }
+  const int64_t band = context.typical(columns) > kBandRows ? std::gcd(kBandRows, rows.divisor()) : 1;
+  shape_ = {product.batch, floor_div(rows, band), columns, band};
+}
+
+TileOrder::Tile TileOrder::locate(KernelWriter& kernel, const ptx::Value& number) const {
+  const ptx::Values place = kernel.unflatten(number, shape_);
+  return {place[0], (place[1] * kernel.size(shape_[3], number.type()) + place[3]).assume_natural(), place[2]};
+}
+
+}  // namespace kiln

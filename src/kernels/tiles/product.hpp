@@ -1,0 +1,57 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "graph/group.hpp"
+#include "kernels/kernel_writer.hpp"
+
+namespace kiln {
+
+// The left operand of a convolution: a row is an output pixel, and its depth runs over the window, then the channels.
+struct Window {
+  Shape pixels;   // of the output: the batch, then each spatial axis
+  Shape input;    // likewise
+  Shape strides;  // of `input`, in elements
+  Shape size;
+  Dim channels;  // of one group
+  Conv conv;
+};
+
+// A MatMul or a Conv as a batch of products of two matrices whose rows run along the depth.
+struct Product {
+  struct Operand {
+    ValueId value;
+    Dim offset;  // of a row, in the axes of the group; with a window, only the batch's part
+  };
+
+  Product(const Group& group, const Graph& graph);
+
+  Dim batch;
+  Dim rows;
+  Dim columns;
+  Dim depth;
+  DType type;
+  Operand left;
+  Operand right;
+  std::optional<Window> window;
+};
+
+// Which tile a block computes. Tiles that run together share their operands' rows in L2.
+class TileOrder {
+ public:
+  TileOrder(const Product& product, int tile_rows, int tile_columns, const StepContext& context);
+
+  struct Tile {
+    ptx::Value batch;
+    ptx::Value row;  // in tiles
+    ptx::Value column;
+  };
+  Dim count() const { return kiln::product(shape_); }
+  Tile locate(KernelWriter& kernel, const ptx::Value& number) const;
+
+ private:
+  Shape shape_;  // batch, bands of rows, columns, rows of a band
+};
+
+}  // namespace kiln

@@ -1,0 +1,223 @@
+#include <algorithm>
+#include <map>
+
+#include "passes/editing.hpp"
+#include "passes/passes.hpp"
+#include "passes/reduce_loops.hpp"
+
+namespace kiln {
+namespace {
+
+constexpr size_t kMostStores = 12;
+constexpr int kDeepestBody = 96;
+
+// A node joins the last of the groups that it reads from, so the groups' order stays valid.
+class Grouper {
+ public:
+  Grouper(const Graph& graph, bool fuse, const TypicalSizes& typical)
+      : graph_(graph), fuse_(fuse), typical_(typical), group_of_(graph.values.size(), -1) {}
+
+  std::vector<Group> run() {
+    for (int number = 0; number < static_cast<int>(graph_.nodes.size()); ++number) {
+      const Node& node = graph_.nodes[number];
+      int home = last_source_group(node);
+      if (!fuse_ || home < first_open_group_ || !join(groups_[home], node)) {
+        home = static_cast<int>(groups_.size()) - 1;
+        if (!fuse_ || home < first_open_group_ || !join_sibling(groups_[home], node)) {
+          groups_.push_back(start(number));
+          ++home;
+        }
+      }
+      groups_[home].nodes.push_back(number);
+      for (const ValueId output : node.outputs) group_of_[output] = home;
+      // Later nodes may use the symbols that this one reads.
+      if (std::holds_alternative<ReadBack>(node.primitive)) first_open_group_ = home + 1;
+    }
+    drop_unread_stores();
+    return std::move(groups_);
+  }
+
+ private:
+  int last_source_group(const Node& node) const {
+    int last = -1;
+    for (const ValueId source : values_read_by(node)) last = std::max(last, group_of_[source]);
+    return last;
+  }
+
+  static const Store* find_store(const Group& group, ValueId value) {
+    const auto store =
+        std::find_if(group.stores.begin(), group.stores.end(), [&](const Store& each) { return each.value == value; });
+    return store == group.stores.end() ? nullptr : &*store;
+  }
+
+  Group start(int number) const {
+    const Node& node = graph_.nodes[number];
+    Group group{Group::Kind::Opaque, number};
+    if (expressions_of(node.primitive).empty() && !std::holds_alternative<Conv>(node.primitive)) return group;
+
+    const ValueId output = node.outputs[0];
+    const Shape& shape = graph_[output].shape;
+    if (const auto* map = std::get_if<Map>(&node.primitive)) {
+      group.kind = Group::Kind::Pointwise;
+      group.extents = {product(shape)};
+      const Index position = pointwise_order(node, Dim::axis(0, group.extents[0]));
+      group.stores = {{output, position, map->body.at(position)}};
+    } else if (std::holds_alternative<Reduce>(node.primitive)) {
+      const ReduceLoops loops(graph_, node, typical_);
+      group.kind = Group::Kind::Rows;
+      group.extents = {loops.digits.count(loops.kept), loops.digits.count(loops.reduced)};
+      group.rows_are_contiguous = loops.rows_are_contiguous;
+      const Index axes = axes_of(group.extents);
+      const Index position = loops.axes_at(axes[0], axes[1]);
+      add_reduction(group, node, position, std::get<Reduce>(node.primitive).body.at(position));
+    } else {
+      group.kind = Group::Kind::Tiles;
+      group.extents = shape;
+      Index position = axes_of(shape);
+      if (const auto* conv = std::get_if<Conv>(&node.primitive)) {
+        Shape pixels = shape;
+        pixels.erase(pixels.begin() + 1);
+        group.extents = {conv->groups, product(pixels), floor_div(shape[1], conv->groups)};
+        const Index axes = axes_of(group.extents);
+        position = unflatten(axes[kRowAxis], pixels);
+        position.insert(position.begin() + 1, axes[kBatchAxis] * group.extents[kColumnAxis] + axes[kColumnAxis]);
+      }
+      group.stores = {{output, position, result(0, DType::F32)}};
+    }
+    return group;
+  }
+
+  // Follows the output through memory. For a transposition, it goes in patches, so that a block uses all of each
+  // cache line that it reads.
+  Index pointwise_order(const Node& node, const Dim& number) const {
+    constexpr int64_t kPatch = 32;
+    const ValueId output = node.outputs[0];
+    const Shape& shape = graph_[output].shape;
+    const Dim written = offset_of(graph_, output, axes_of(shape));
+    const Digits plain(shape, {});
+    const std::vector<int> order = plain.slowest_first(written, typical_);
+    const std::optional<Expr> load = dominant_load(graph_, std::get<Map>(node.primitive).body, typical_);
+    Shape cuts;
+    int read_axis = -1;
+    if (load && order.size() > 1 && shape[order.back()].is_multiple_of(kPatch) &&
+        offset_of(graph_, *load).uses_axis(order.back())) {
+      read_axis = plain.slowest_first(offset_of(graph_, *load), typical_).back();
+      if (read_axis != order.back()) cuts = {floor_div(axes_of(shape)[order.back()], kPatch)};
+    }
+    const Digits digits(shape, cuts);
+    std::vector<int> patches = digits.slowest_first(written, typical_);
+    if (!cuts.empty())
+      std::stable_partition(patches.begin(), patches.end() - 1, [&](int digit) { return digit != read_axis; });
+    Index values;
+    digits.assign(patches, number, values);
+    return at(digits.axes, values);
+  }
+
+  void add_reduction(Group& group, const Node& node, const Index& axes, const Expr& body) const {
+    const ValueId output = node.outputs[0];
+    const Index position(axes.begin(), axes.begin() + graph_[output].rank());
+    group.stores.push_back({output, position, result(static_cast<int>(group.reductions.size()), body.type()), true});
+    group.reductions.push_back({std::get<Reduce>(node.primitive).op, body});
+  }
+
+  // The body at `axes`, with what the group computes in place of loading it; nothing if it needs another element.
+  std::optional<Expr> forward(const Group& group, const Expr& body, const Index& axes, bool once_per_row) const {
+    bool is_local = true;
+    const Expr forwarded = rewrite(body.at(axes), [&](const Expr& part) {
+      const Store* store = part.op() == Op::Load ? find_store(group, part.id()) : nullptr;
+      if (!store) return part;
+      const Shape& shape = graph_[part.id()].shape;
+      is_local &= is_view(part) && flatten(*position_of(part), shape) == flatten(store->position, shape) &&
+                  (store->once_per_row || !once_per_row);
+      return store->body;
+    });
+    return is_local && forwarded.depth() <= kDeepestBody ? std::optional(forwarded) : std::nullopt;
+  }
+
+  bool join(Group& group, const Node& node) const {
+    const auto* reduce = std::get_if<Reduce>(&node.primitive);
+    if (group.kind == Group::Kind::Opaque || group.stores.size() >= kMostStores) return false;
+    if (reduce ? group.kind != Group::Kind::Rows || product(reduce->extents) != group.extents[1]
+               : !std::holds_alternative<Map>(node.primitive)) {
+      return false;
+    }
+    const Expr body = expressions_of(node.primitive)[0];
+    const ValueId output = node.outputs[0];
+    const Shape& shape = graph_[output].shape;
+    for (const Expr& load : loads_in(body)) {
+      const Store* source = find_store(group, load.id());
+      if (!source || !is_view(load) || load.axes() >> shape.size() != 0) continue;
+      const Shape& source_shape = graph_[load.id()].shape;
+      const Loop loop{product(source_shape), flatten(source->position, source_shape)};
+      const bool once_per_row = source->once_per_row && product(shape) == loop.count;
+      const Loop place =
+          group.kind == Group::Kind::Rows ? Loop{group.extents[1], Dim::axis(1, group.extents[1])} : Loop{};
+      const std::optional<Index> position = invert(shape, flatten(*position_of(load), source_shape), loop,
+                                                   source->once_per_row && !once_per_row ? place : Loop{},
+                                                   offset_of(graph_, output, axes_of(shape)), typical_);
+      if (!position || (reduce && !once_per_row)) continue;
+
+      const Index axes = reduce ? concatenate(*position, place_in_row(node, place.number)) : *position;
+      const std::optional<Expr> forwarded = forward(group, body, axes, once_per_row && !reduce);
+      if (!forwarded) continue;
+      if (reduce) {
+        add_reduction(group, node, axes, *forwarded);
+      } else {
+        group.stores.push_back({output, *position, *forwarded, once_per_row});
+      }
+      return true;
+    }
+    return false;
+  }
+
+  Index place_in_row(const Node& node, const Dim& place) const {
+    const Index axes = ReduceLoops(graph_, node, typical_).axes_at(0, place);
+    return {axes.begin() + graph_[node.outputs[0]].rank(), axes.end()};
+  }
+
+  // Two reductions of the same rows read them once.
+  bool join_sibling(Group& group, const Node& node) const {
+    const auto* reduce = std::get_if<Reduce>(&node.primitive);
+    if (!reduce || group.kind != Group::Kind::Rows || group.stores.size() >= kMostStores) return false;
+    const Node& first = graph_.nodes[group.anchor];
+    const std::optional<Expr> load = dominant_load(graph_, reduce->body, typical_);
+    if (!load || load != dominant_load(graph_, std::get<Reduce>(first.primitive).body, typical_) ||
+        graph_[node.outputs[0]].shape != graph_[first.outputs[0]].shape ||
+        reduce->extents != std::get<Reduce>(first.primitive).extents) {
+      return false;
+    }
+    const Index loops = axes_of(group.extents);
+    const Index axes = ReduceLoops(graph_, first, typical_).axes_at(loops[0], loops[1]);
+    const std::optional<Expr> body = forward(group, reduce->body, axes, false);
+    if (body) add_reduction(group, node, axes, *body);
+    return body.has_value();
+  }
+
+  void drop_unread_stores() {
+    std::vector<bool> is_needed = find_outputs(graph_);
+    for (int number = 0; number < static_cast<int>(groups_.size()); ++number) {
+      for (const int node : groups_[number].nodes) {
+        for (const ValueId source : values_read_by(graph_.nodes[node])) {
+          if (group_of_[source] != number) is_needed[source] = true;
+        }
+      }
+    }
+    for (Group& group : groups_)
+      std::erase_if(group.stores, [&](const Store& store) { return !is_needed[store.value]; });
+  }
+
+  const Graph& graph_;
+  bool fuse_;
+  const TypicalSizes& typical_;
+  std::vector<int> group_of_;
+  std::vector<Group> groups_;
+  int first_open_group_ = 0;
+};
+
+}  // namespace
+
+std::vector<Group> form_groups(const Graph& graph, bool fuse, const TypicalSizes& typical) {
+  return Grouper(graph, fuse, typical).run();
+}
+
+}  // namespace kiln

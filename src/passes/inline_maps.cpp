@@ -1,0 +1,231 @@
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "passes/editing.hpp"
+#include "passes/passes.hpp"
+
+namespace kiln {
+namespace {
+
+constexpr int kLargestBody = 256;  // in subexpressions; bounds compile time and the depth of recursion
+constexpr int kDeepestIndex = 8;
+constexpr int kCheapBody = 4;  // in operations
+constexpr double kTolerableRepeats = 1.5;
+
+struct Size {
+  int subexpressions = 0;
+  int operations = 0;
+  int index_depth = 0;
+};
+
+Size size_of(const Expr& expr) {
+  Size size;
+  visit(expr, [&](const Expr& part) {
+    ++size.subexpressions;
+    if (part.op() == Op::Index) size.index_depth = std::max(size.index_depth, part.dim().depth());
+    const bool is_transcendental = (part.op() >= Op::Sqrt && part.op() < Op::Add) || part.op() == Op::Pow;
+    if (!part.operands().empty()) size.operations += is_transcendental ? 8 : 1;
+  });
+  return size;
+}
+
+// Works from the last node to the first, so that the readers of a map are nodes that stay.
+class Inliner {
+ public:
+  Inliner(Graph& graph, Inlining what, const TypicalSizes& typical)
+      : graph_(graph),
+        what_(what),
+        typical_(typical),
+        is_output_(find_outputs(graph)),
+        is_constant_(find_constants(graph)),
+        readers_(graph.values.size()),
+        family_(graph.nodes.size()),
+        follows_anchor_(graph.values.size()) {
+    std::iota(family_.begin(), family_.end(), 0);
+    for (const Node& node : graph.nodes) note_anchor(node);
+  }
+
+  void run() {
+    for (int number = static_cast<int>(graph_.nodes.size()); number-- > 0;) {
+      const Node& node = graph_.nodes[number];
+      bool stays = true;
+      if (std::holds_alternative<Map>(node.primitive))
+        stays = !inline_into_readers(node) || is_output_[node.outputs[0]];
+      if (std::holds_alternative<Reduce>(node.primitive)) join_family(number);
+      if (stays) note_reader(number, values_read_by(node));
+    }
+    remove_dead_code(graph_);
+  }
+
+ private:
+  double count_of(const Shape& shape) const { return static_cast<double>(typical_(product(shape))); }
+  double iterations_of(int node) const { return count_of(loop_extents(graph_, graph_.nodes[node])); }
+
+  void note_reader(int reader, const std::vector<ValueId>& values) {
+    for (const ValueId value : values) {
+      std::vector<int>& readers = readers_[value];
+      if (std::find(readers.begin(), readers.end(), reader) == readers.end()) readers.push_back(reader);
+    }
+  }
+
+  // A map that is element for element with an anchor's result costs nothing in that anchor's epilogue.
+  void note_anchor(const Node& node) {
+    if (node.outputs.empty() || expressions_of(node.primitive).empty() != std::holds_alternative<Conv>(node.primitive))
+      return;
+    const ValueId output = node.outputs[0];
+    follows_anchor_[output] = !std::holds_alternative<Map>(node.primitive);
+    for (const ValueId source : values_read_by(node)) {
+      if (follows_anchor_[source] && product(graph_[source].shape) == product(graph_[output].shape))
+        follows_anchor_[output] = true;
+    }
+  }
+
+  // The statistics of a softmax or a norm share a kernel with the map that applies them.
+  void join_family(int number) {
+    const std::vector<int>& readers = readers_[graph_.nodes[number].outputs[0]];
+    if (readers.empty()) return;
+    const int family = family_[readers[0]];
+    const bool is_one_family =
+        std::all_of(readers.begin(), readers.end(), [&](int reader) { return family_[reader] == family; });
+    if (is_one_family && iterations_of(family) == iterations_of(number) &&
+        std::holds_alternative<Map>(graph_.nodes[family].primitive)) {
+      family_[number] = family;
+    }
+  }
+
+  std::vector<Expr> loads_of(ValueId value, const Node& reader) const {
+    std::vector<Expr> loads;
+    for (const Expr& expr : expressions_of(reader.primitive)) {
+      for (const Expr& load : loads_in(expr)) {
+        if (load.id() == value) loads.push_back(load);
+      }
+    }
+    return loads;
+  }
+
+  static bool is_operand_of_tiles(ValueId value, const Node& reader) {
+    if (std::holds_alternative<MatMul>(reader.primitive)) return true;
+    const auto* attention = std::get_if<Attention>(&reader.primitive);
+    if (!attention) return false;
+    for (const Expr* operand : {&attention->query, &attention->key, &attention->value}) {
+      const std::vector<Expr> loads = loads_in(*operand);
+      if (std::any_of(loads.begin(), loads.end(), [&](const Expr& load) { return load.id() == value; })) return true;
+    }
+    return false;
+  }
+
+  bool can_inline(ValueId value, const Expr& body, const Size& size, const Node& reader) const {
+    if (std::find(reader.inputs.begin(), reader.inputs.end(), value) != reader.inputs.end()) return false;
+    const Value& stored = graph_[value];
+    if (is_operand_of_tiles(value, reader) && (!is_plain_view(stored, body) || !stored.strides.empty())) return false;
+    const std::vector<Expr> loads = loads_of(value, reader);
+    if (!std::all_of(loads.begin(), loads.end(), is_view)) return false;
+    Size total{size.subexpressions * static_cast<int>(loads.size()), 0, size.index_depth};
+    for (const Expr& expr : expressions_of(reader.primitive)) total.subexpressions += size_of(expr).subexpressions;
+    for (const Expr& load : loads)
+      total.index_depth = std::max(total.index_depth, size.index_depth + size_of(load).index_depth);
+    return (is_view(body) || total.subexpressions <= kLargestBody) && total.index_depth <= kDeepestIndex;
+  }
+
+  static bool is_plain_view(const Value& value, const Expr& body) {
+    return is_view(body) && body.storage_type() == value.type;
+  }
+
+  bool is_statistic(const Expr& body) const {
+    const std::vector<Expr> loads = loads_in(body);
+    return std::all_of(loads.begin(), loads.end(), [&](const Expr& load) {
+      return is_constant_[load.id()] || (follows_anchor_[load.id()] && stems_from_statistic(load.id()));
+    });
+  }
+
+  bool stems_from_statistic(ValueId value) const {
+    while (const Map* map = graph_.producer_as<Map>(value)) {
+      const std::vector<Expr> loads = loads_in(map->body);
+      const auto next =
+          std::find_if(loads.begin(), loads.end(), [&](const Expr& load) { return follows_anchor_[load.id()]; });
+      if (next == loads.end()) return false;
+      value = next->id();
+    }
+    const Reduce* reduce = graph_.producer_as<Reduce>(value);
+    if (!reduce) return false;
+    const std::vector<Expr> loads = loads_in(reduce->body);
+    return std::none_of(loads.begin(), loads.end(), [&](const Expr& load) { return is_constant_[load.id()]; });
+  }
+
+  bool is_worth_inlining(ValueId value, const Expr& body, const Size& size) const {
+    const std::vector<int>& readers = readers_[value];
+    const double count = count_of(graph_[value].shape);
+    std::map<int, double> evaluations;
+    bool is_read_by_maps_alone = true;
+    for (const int reader : readers) {
+      const Node& node = graph_.nodes[reader];
+      double& most = evaluations[family_[reader]];
+      most = std::max(most, iterations_of(reader) * static_cast<double>(loads_of(value, node).size()));
+      is_read_by_maps_alone &= std::holds_alternative<Map>(node.primitive);
+    }
+    if (evaluations.size() > 1) return false;
+    const bool repeats = evaluations.begin()->second > kTolerableRepeats * count;
+    if (!follows_anchor_[value]) return !repeats || size.operations <= kCheapBody;
+    if (!repeats) return is_read_by_maps_alone;
+    return evaluations.begin()->second >= 4 * count && is_statistic(body);
+  }
+
+  // Constants are computed once at load, unless they only spread out smaller ones.
+  bool is_precomputed(ValueId value, const Expr& body) const {
+    if (!is_constant_[value]) return false;
+    if (!graph_[value].strides.empty()) return true;
+    double read = 0;
+    for (const Expr& load : loads_in(body)) read += count_of(graph_[load.id()].shape);
+    return !is_view(body) && count_of(graph_[value].shape) <= 2 * read;
+  }
+
+  // Whether no reader is left.
+  bool inline_into_readers(const Node& node) {
+    const ValueId value = node.outputs[0];
+    const Expr body = std::get<Map>(node.primitive).body;
+    const std::vector<int> readers = readers_[value];
+    if (readers.empty()) return true;
+    const Size size = size_of(body);
+    const bool is_precomputed = this->is_precomputed(value, body);
+    const auto is_possible = [&](int number) {
+      const Node& reader = graph_.nodes[number];
+      const bool runs_at_load = !reader.outputs.empty() && is_constant_[reader.outputs[0]];
+      return (!is_precomputed || runs_at_load) && can_inline(value, body, size, reader);
+    };
+
+    const bool is_free = is_view(body) || (!body.has_loads() && size.operations <= 4 * kCheapBody);
+    if (what_ == Inlining::Views && !is_free) return false;
+    const bool all_possible = std::all_of(readers.begin(), readers.end(), is_possible);
+    // A view that must be stored anyway serves all its readers, and its source may then need no storing.
+    if (!all_possible && (body.has_loads() && follows_anchor_[value])) return false;
+    if (!is_free && (!all_possible || is_output_[value] || !is_worth_inlining(value, body, size))) return false;
+
+    const std::vector<ValueId> sources = values_read_by(node);
+    for (const int reader : readers) {
+      if (!is_possible(reader)) continue;
+      for (Expr* expr : expressions_of(graph_.nodes[reader].primitive)) {
+        *expr = rewrite(*expr, [&](const Expr& part) {
+          return part.op() == Op::Load && part.id() == value ? body.at(*position_of(part)) : part;
+        });
+      }
+      note_reader(reader, sources);
+    }
+    return all_possible;
+  }
+
+  Graph& graph_;
+  Inlining what_;
+  const TypicalSizes& typical_;
+  std::vector<bool> is_output_;
+  std::vector<bool> is_constant_;
+  std::vector<std::vector<int>> readers_;
+  std::vector<int> family_;
+  std::vector<bool> follows_anchor_;
+};
+
+}  // namespace
+
+void inline_maps(Graph& graph, Inlining what, const TypicalSizes& typical) { Inliner(graph, what, typical).run(); }
+
+}  // namespace kiln

@@ -1,0 +1,199 @@
+#include <unordered_map>
+#include <unordered_set>
+
+#include "passes/editing.hpp"
+#include "passes/passes.hpp"
+
+namespace kiln {
+namespace {
+
+constexpr int kLongestChain = 24;  // of maps between the two products
+constexpr int kLargestHeadBytes = 512;
+
+Expr without_float_casts(const Expr& expr) {
+  return rewrite(expr, [](const Expr& part) {
+    return part.op() == Op::Cast && part.type() == DType::F32 && part.operand(0).type() == DType::F32 ? part.operand(0)
+                                                                                                      : part;
+  });
+}
+
+// `x` from select(x is NaN, 0, x), which exporters add for rows that are masked entirely.
+std::optional<Expr> under_nan_guard(const Expr& expr) {
+  if (expr.op() != Op::Select || !expr.operand(1).is_constant(0)) return std::nullopt;
+  const Expr& x = expr.operand(2);
+  return expr.operand(0) == ~equal(x, x) ? std::optional(x) : std::nullopt;
+}
+
+class AttentionMatcher {
+ public:
+  AttentionMatcher(Graph& graph, const Target& target, Precision precision)
+      : graph_(graph), target_(target), precision_(precision) {}
+
+  void match(Node& node) {
+    note_origin(node);
+    const auto* second = std::get_if<MatMul>(&node.primitive);
+    if (!second || !is_supported(second->operand_type)) return;
+    const Shape shape = graph_[node.outputs[0]].shape;
+    const int key_axis = static_cast<int>(shape.size());
+    if (shape.empty() || !may_be_softmax(second->a)) return;
+
+    Attention attention{
+        .value = look_through_views(graph_, second->b), .keys = second->depth, .operand_type = second->operand_type};
+    Expr weights = expand(second->a);
+    if (const std::optional<Expr> unguarded = under_nan_guard(weights)) {
+      weights = *unguarded;
+      attention.masked_rows_are_zero = true;
+    }
+    const std::optional<Expr> score = softmax_argument(weights, Dim::axis(key_axis, second->depth), second->depth);
+    if (!score || score->uses_axis(key_axis - 1) || !find_first_product(*score, key_axis, attention)) return;
+    if (!is_head_size(attention.head_size, attention.operand_type) ||
+        !is_head_size(shape.back(), attention.operand_type))
+      return;
+    replace(node, shape, attention);
+  }
+
+ private:
+  bool is_supported(DType type) const {
+    if (!target_.tensor_cores) return false;
+    if (type == DType::F32) return target_.has_bf16_and_tf32() && precision_ != Precision::Strict;
+    return type == DType::F16 || (type == DType::BF16 && target_.has_bf16_and_tf32());
+  }
+
+  // The smallest tiles, of 16 queries and of 16 keys and values twice over, must fit in shared memory.
+  bool is_head_size(const Dim& size, DType type) const {
+    if (!size.is_constant() || size.constant() <= 0) return false;
+    const int64_t bytes = size.constant() * size_of(type);
+    return bytes % kChunkBytes == 0 && bytes <= kLargestHeadBytes &&
+           (bytes + 2 * kChunkBytes) * 5 * 16 <= target_.shared_bytes_per_block;
+  }
+
+  void note_origin(const Node& node) {
+    bool stems = std::holds_alternative<MatMul>(node.primitive);
+    if (std::holds_alternative<Map>(node.primitive) || std::holds_alternative<Reduce>(node.primitive)) {
+      for (const ValueId source : values_read_by(node)) stems |= stems_from_product_.contains(source);
+    }
+    if (stems) stems_from_product_.insert(node.outputs[0]);
+  }
+
+  // A quick test, which spares most products the expansion.
+  bool may_be_softmax(const Expr& weights) const {
+    std::vector<Expr> frontier = loads_in(weights);
+    for (int step = 0; step < kLongestChain && !frontier.empty(); ++step) {
+      const Node* producer = graph_.producer(frontier.back().id());
+      frontier.pop_back();
+      const Map* map = producer ? std::get_if<Map>(&producer->primitive) : nullptr;
+      if (!map) continue;
+      bool has_exp = false;
+      visit(map->body, [&](const Expr& part) { has_exp |= part.op() == Op::Exp; });
+      if (has_exp) return true;
+      for (const Expr& load : loads_in(map->body)) frontier.insert(frontier.begin(), load);
+    }
+    return false;
+  }
+
+  // Inlines the maps that stem from a product. Others, such as those that make a mask, stay loads.
+  Expr expand(const Expr& expr, int budget = kLongestChain) {
+    return without_float_casts(rewrite(expr, [&](const Expr& part) {
+      if (part.op() != Op::Load || !stems_from_product_.contains(part.id()) || budget == 0) return part;
+      if (const auto known = expanded_.find(part.fingerprint()); known != expanded_.end()) return known->second;
+      const std::optional<Expr> body = inline_load(graph_, part);
+      const Expr expansion = body ? expand(*body, budget - 1) : part;
+      return expanded_[part.fingerprint()] = expansion;
+    }));
+  }
+
+  // The elements that a loaded statistic reduces, if that is exactly the row along `key`.
+  std::optional<Expr> reduced_row(const Expr& statistic, ReduceOp op, const Dim& key, const Dim& keys) {
+    const Reduce* reduce = is_view(statistic) ? graph_.producer_as<Reduce>(statistic.id()) : nullptr;
+    if (!reduce || reduce->op != op || product(reduce->extents) != keys || (statistic.axes() & key.axes()) != 0)
+      return std::nullopt;
+    return expand(reduce->body.at(concatenate(*position_of(statistic), unflatten(key, reduce->extents))));
+  }
+
+  std::optional<Expr> softmax_argument(const Expr& weights, const Dim& key, const Dim& keys) {
+    if (weights.op() != Op::Div || weights.operand(0).op() != Op::Exp) return std::nullopt;
+    const Expr& shifted = weights.operand(0).operand(0);
+    if (shifted.op() != Op::Sub || reduced_row(weights.operand(1), ReduceOp::Sum, key, keys) != weights.operand(0) ||
+        reduced_row(shifted.operand(1), ReduceOp::Max, key, keys) != shifted.operand(0)) {
+      return std::nullopt;
+    }
+    return shifted.operand(0);
+  }
+
+  // Looks through views and multiplications by one number, which it gathers in `scale`.
+  Expr peel_scale(Expr operand, Expr& scale) const {
+    while (true) {
+      operand = look_through_views(graph_, operand);
+      const std::optional<Expr> body = inline_load(graph_, operand);
+      if (!body || (body->op() != Op::Mul && body->op() != Op::Div)) return operand;
+      const int tensor = body->op() == Op::Mul && !body->operand(0).has_loads() ? 1 : 0;
+      const Expr& factor = body->operand(1 - tensor);
+      const Expr& rest = body->operand(tensor);
+      if (factor.has_loads() || factor.axes() != 0 || !is_view(rest) || rest.storage_type() != operand.storage_type())
+        return operand;
+      scale = apply(body->op(), scale, factor);
+      operand = rest;
+    }
+  }
+
+  bool find_first_product(const Expr& score, int key_axis, Attention& attention) const {
+    for (const Expr& load : loads_in(score)) {
+      const MatMul* first = is_view(load) ? graph_.producer_as<MatMul>(load.id()) : nullptr;
+      if (!first || first->operand_type != attention.operand_type || is_conditional(score, load)) continue;
+      const Index position = concatenate(*position_of(load), Index{Dim::axis(key_axis + 1, first->depth)});
+      Expr query = first->a.at(position);
+      Expr key = first->b.at(position);
+      if (query.uses_axis(key_axis)) std::swap(query, key);
+      if (query.uses_axis(key_axis) || !key.uses_axis(key_axis)) continue;
+
+      Expr scale = constant(DType::F32, 1);
+      attention.query = peel_scale(query, scale);
+      attention.key = peel_scale(key, scale);
+      attention.head_size = first->depth;
+      const Expr product = result(0, DType::F32) * scale;
+      attention.score = rewrite(score, [&](const Expr& part) { return part == load ? product : part; });
+      return true;
+    }
+    return false;
+  }
+
+  // Under a Branch, a position may be out of range.
+  static bool is_conditional(const Expr& score, const Expr& load) {
+    bool found = false;
+    visit(score, [&](const Expr& part) {
+      if (part.op() == Op::Branch) visit(part, [&](const Expr& inner) { found |= inner == load; });
+    });
+    return found;
+  }
+
+  void replace(Node& node, const Shape& shape, Attention attention) {
+    std::vector<int> roles;
+    for (int axis = 0; axis + 1 < static_cast<int>(shape.size()); ++axis) {
+      roles.push_back(attention.key.uses_axis(axis) || attention.value.uses_axis(axis) ? kBatchAxis : kRowAxis);
+    }
+    roles.push_back(kColumnAxis);
+    const AxisMerger merger(shape, roles, 3);
+    const Index axes = concatenate(merger.split(axes_of(merger.merged_shape())),
+                                   axes_of(Shape{attention.keys, attention.head_size}, kKeyAxis));
+    for (Expr* expr : {&attention.query, &attention.key, &attention.value, &attention.score}) *expr = expr->at(axes);
+    const ValueId merged =
+        graph_.add_node(std::move(attention), {}, {{graph_[node.outputs[0]].type, merger.merged_shape()}})[0];
+    redefine(graph_, node, [&](const Index& position) { return graph_.load(merged, merger.merge(position)); });
+  }
+
+  Graph& graph_;
+  const Target& target_;
+  Precision precision_;
+  std::unordered_set<ValueId> stems_from_product_;
+  std::unordered_map<Fingerprint, Expr, Fingerprint::Hasher> expanded_;
+};
+
+}  // namespace
+
+void match_attention(Graph& graph, const Target& target, Precision precision) {
+  AttentionMatcher matcher(graph, target, precision);
+  edit_nodes(graph, [&](Node& node) { matcher.match(node); });
+  remove_dead_code(graph);
+}
+
+}  // namespace kiln

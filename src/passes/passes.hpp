@@ -1,0 +1,63 @@
+#pragma once
+
+#include <vector>
+
+#include "graph/group.hpp"
+#include "shape/loops.hpp"
+#include "target/precision.hpp"
+#include "target/target.hpp"
+
+// One function a pass, each in the file of its name. plan/compile.cpp gives their order.
+namespace kiln {
+
+void remove_dead_code(Graph& graph);
+
+// Keeps one of several nodes that compute the same thing.
+void merge_duplicates(Graph& graph);
+
+// Makes each output a computed value of its own, so that a kernel writes it.
+void separate_outputs(Graph& graph);
+
+// Finds matmul, softmax, matmul with any arithmetic on the scores, however the exporter spelt it.
+void match_attention(Graph& graph, const Target& target, Precision precision);
+
+// Leaves only convolutions that suit the implicit matrix product, with channels in whole chunks and last in memory.
+// The others become a MatMul or a Reduce.
+void lower_convolutions(Graph& graph);
+
+// Gives each MatMul the axes batch, row and column, or makes it a Reduce if tensor cores lack its type.
+void normalize_matmuls(Graph& graph);
+
+// Joins products of one input with several weights, such as query, key and value, into one.
+void merge_matmuls(Graph& graph);
+
+// Products with very few rows or columns are bound by memory, and run better as reductions.
+void reduce_thin_matmuls(Graph& graph);
+
+// Copies each operand of a MatMul, Conv or Attention whose rows are not aligned runs of memory.
+enum class Operands : uint8_t { Constant, All };
+void pack_operands(Graph& graph, Operands which);
+
+// Substitutes maps into their readers, where that repeats little work. What remains is stored, unless fusion avoids it.
+enum class Inlining : uint8_t { Views, All };
+void inline_maps(Graph& graph, Inlining what, const TypicalSizes& typical);
+
+// Moves all that depends on constants alone into a graph of its own, and turns the results into weights.
+struct Recipes {
+  Graph graph;
+  std::vector<Tensor> sources;
+};
+Recipes hoist_constants(Graph& graph);
+
+void substitute_symbols(Graph& graph, std::span<const std::optional<Dim>> symbols);
+
+// Gives strides to each value that lacks them: what its readers need, or else the order of what it is made from.
+void assign_layouts(Graph& graph, const TypicalSizes& typical);
+
+// Cuts a reduction with too few rows to fill the GPU into two stages.
+void split_reductions(Graph& graph, const Target& target, const TypicalSizes& typical);
+
+// Puts every node in a group. The groups are in an order in which they can run.
+std::vector<Group> form_groups(const Graph& graph, bool fuse, const TypicalSizes& typical);
+
+}  // namespace kiln

@@ -1,0 +1,90 @@
+#include "plan/compile.hpp"
+
+#include "base/format.hpp"
+#include "passes/passes.hpp"
+#include "plan/plan_builder.hpp"
+
+namespace kiln {
+namespace {
+
+// Runs passes, and shows and checks the graph after each when a dump is asked for.
+class Pipeline {
+ public:
+  Pipeline(Graph& graph, const CompileOptions& options, std::string_view stage)
+      : graph_(graph), options_(options), stage_(stage) {}
+
+  template <typename Pass, typename... Arguments>
+  void run(std::string_view name, Pass pass, const Arguments&... arguments) {
+    pass(graph_, arguments...);
+    show(name);
+  }
+
+  void show(std::string_view name) {
+    if (!options_.dump) return;
+    write(name, to_string(graph_));
+    verify(graph_);
+  }
+
+  void write(std::string_view name, std::string_view text) {
+    options_.dump(format("{}_{:02}_{}.txt", stage_, count_++, name), text);
+  }
+
+ private:
+  Graph& graph_;
+  const CompileOptions& options_;
+  std::string_view stage_;
+  int count_ = 0;
+};
+
+Plan compile_as(std::string_view stage, Graph graph, const Target& target, const CompileOptions& options,
+                const Facts& facts) {
+  const TypicalSizes typical(graph.symbols.size(), facts.typical_symbols);
+  const Inlining inlining = options.fuse ? Inlining::All : Inlining::Views;
+  Pipeline pipeline(graph, options, stage);
+  pipeline.run("substitute_symbols", substitute_symbols, facts.symbols);
+  pipeline.run("reduce_thin_matmuls", reduce_thin_matmuls);
+  pipeline.run("inline_maps", inline_maps, inlining, typical);
+  pipeline.run("assign_layouts", assign_layouts, typical);
+  pipeline.run("pack_operands", pack_operands, Operands::All);
+  pipeline.run("inline_into_packing", inline_maps, inlining, typical);
+  pipeline.run("split_reductions", split_reductions, target, typical);
+  verify(graph);
+
+  const std::vector<Group> groups = form_groups(graph, options.fuse, typical);
+  if (options.dump) pipeline.write("groups", join(groups, "", [](const Group& group) { return to_string(group); }));
+  return build_plan(graph, groups, target, options, facts, typical);
+}
+
+}  // namespace
+
+Prepared prepare(Graph lowered, const Target& target, const CompileOptions& options) {
+  const TypicalSizes typical(lowered.symbols.size());
+  Pipeline pipeline(lowered, options, "prepare");
+  pipeline.show("lowered");
+  pipeline.run("remove_dead_code", remove_dead_code);
+  pipeline.run("separate_outputs", separate_outputs);
+  pipeline.run("merge_duplicates", merge_duplicates);
+  if (options.fuse) pipeline.run("match_attention", match_attention, target, options.precision);
+  pipeline.run("lower_convolutions", lower_convolutions);
+  pipeline.run("normalize_matmuls", normalize_matmuls);
+  pipeline.run("inline_views", inline_maps, Inlining::Views, typical);
+  if (options.fuse) pipeline.run("merge_matmuls", merge_matmuls);
+  pipeline.run("pack_weights", pack_operands, Operands::Constant);
+  pipeline.run("inline_maps", inline_maps, options.fuse ? Inlining::All : Inlining::Views, typical);
+  Recipes recipes = hoist_constants(lowered);
+  pipeline.show("hoist_constants");
+  return {std::move(lowered), std::move(recipes.graph), std::move(recipes.sources)};
+}
+
+Plan compile(const Graph& graph, const Target& target, const CompileOptions& options, const Facts& facts) {
+  return compile_as(facts.specialize ? "specialized" : "generic", graph, target, options, facts);
+}
+
+Plan compile_recipes(const Prepared& prepared, const Target& target, const CompileOptions& options) {
+  // Folded constants must not depend on the setting for speed.
+  CompileOptions exact = options;
+  exact.precision = Precision::Strict;
+  return compile_as("recipes", prepared.recipes, target, exact, {});
+}
+
+}  // namespace kiln

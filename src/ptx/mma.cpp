@@ -1,0 +1,153 @@
+#include "ptx/mma.hpp"
+
+#include "base/error.hpp"
+#include "ptx/threads.hpp"
+
+namespace kiln::ptx {
+namespace {
+
+// Each group of eight lanes gives the rows of one 8 x 16-byte matrix.
+Values load_matrices(const Address& row, int count, bool transposed) {
+  Values words;
+  for (int matrix = 0; matrix < count; ++matrix) words.push_back(new_register(Type::U32));
+  emit(format("ldmatrix.sync.aligned.m8n8.x{}{}.shared.b16 {}, {}", count, transposed ? ".trans" : "", braces(words),
+              row.text()));
+  return words;
+}
+
+// Tensor cores would cut off the low bits, which biases every product toward zero.
+Value round_to_tf32(const Value& x) { return pure("cvt.rna.tf32.f32", Type::U32, {bitcast(x, Type::F32)}); }
+
+void append(Values& all, const Values& words, DType type) {
+  for (const Value& word : words) all.push_back(type == DType::F32 ? round_to_tf32(word) : word);
+}
+
+void mma(std::string_view shape, std::string_view type, std::span<const Variable> sums, std::span<const Value> left,
+         std::span<const Value> right) {
+  const std::string in_place =
+      braces(Values{sums[0].storage(), sums[1].storage(), sums[2].storage(), sums[3].storage()});
+  emit(format("mma.sync.aligned.{0}.row.col.f32.{1}.{1}.f32 {2}, {3}, {4}, {2}", shape, type, in_place, braces(left),
+              braces(right)));
+}
+
+}  // namespace
+
+Accumulators::Accumulators(int row_tiles, int column_tiles) : row_tiles_(row_tiles), column_tiles_(column_tiles) {
+  for (int sum = 0; sum < 4 * row_tiles * column_tiles; ++sum) sums_.emplace_back(0.0F);
+}
+
+const Variable& Accumulators::at(int own_row, int own_column) const {
+  return tile(own_row / 2, own_column / 2)[own_row % 2 * 2 + own_column % 2];
+}
+
+std::span<const Variable> Accumulators::tile(int row_tile, int column_tile) const {
+  return all().subspan(4 * static_cast<size_t>(row_tile * column_tiles_ + column_tile), 4);
+}
+
+Values load_left(const TilePlace& place, int row_tiles, int step, DType type) {
+  const Value row = place.row + lane_index() % 16;
+  const Value chunk = place.chunk + lane_index() / 16;
+  Values words;
+  for (int tile = 0; tile < row_tiles; ++tile) {
+    append(words,
+           load_matrices(place.tile.at(place.start, row, chunk, tile * kMmaRows, step * kChunksPerStep), 4, false),
+           type);
+  }
+  return words;
+}
+
+Values load_right(const TilePlace& place, int column_tiles, int step, DType type) {
+  const Value chunk = place.chunk + lane_index() / 8 % 2;
+  Values words;
+  for (int tile = 0; tile < column_tiles; tile += 2) {
+    const bool is_pair = tile + 1 < column_tiles;
+    const Value row = place.row + lane_index() % 8 + (is_pair ? lane_index() / 16 * 8 : 0);
+    append(words,
+           load_matrices(place.tile.at(place.start, row, chunk, tile * kMmaColumns, step * kChunksPerStep),
+                         is_pair ? 4 : 2, false),
+           type);
+  }
+  return words;
+}
+
+Values load_right_transposed(const TilePlace& place, int column_tiles, int step, DType type) {
+  Values words;
+  if (type == DType::F32) {
+    // A lane holds the results of two adjacent columns, so those stand for its two depths.
+    const Value column = lane_index() / 4;
+    for (int tile = 0; tile < column_tiles; ++tile) {
+      for (int next = 0; next < 2; ++next) {
+        const Address chunk =
+            place.tile.at(place.start, place.row + lane_index() % 4 * 2, column / 4, step * 8 + next, tile * 2);
+        append(words, load_words(chunk + column % 4 * 4, 4), type);
+      }
+    }
+    return words;
+  }
+  const Value row = place.row + lane_index() % 16;
+  for (int tile = 0; tile < column_tiles; tile += 2) {
+    const bool is_pair = tile + 1 < column_tiles;
+    const Address address = place.tile.at(place.start, row, is_pair ? lane_index() / 16 : 0, step * 16, tile);
+    append(words, load_matrices(address, is_pair ? 4 : 2, true), type);
+  }
+  return words;
+}
+
+Values as_left(const Accumulators& results, int step, DType type) {
+  Values words;
+  for (int tile = 0; tile < results.row_tiles(); ++tile) {
+    for (int word = 0; word < 4; ++word) {
+      const int row = 2 * tile + word % 2;
+      if (type == DType::F32) {
+        words.push_back(round_to_tf32(results.at(row, 2 * step + word / 2).get()));
+      } else {
+        const int column = 4 * step + word / 2 * 2;
+        words.push_back(pack(Values{results.at(row, column).get(), results.at(row, column + 1).get()}, type)[0]);
+      }
+    }
+  }
+  return words;
+}
+
+void multiply(const Accumulators& sums, std::span<const Value> left, std::span<const Value> right, DType type) {
+  for (int row = 0; row < sums.row_tiles(); ++row) {
+    for (int turn = 0; turn < sums.column_tiles(); ++turn) {
+      // Back and forth, so that consecutive instructions share an operand.
+      const int column = row % 2 == 0 ? turn : sums.column_tiles() - 1 - turn;
+      const std::span<const Value> a = left.subspan(4 * static_cast<size_t>(row), 4);
+      const std::span<const Value> b = right.subspan(2 * static_cast<size_t>(column), 2);
+      if (type == DType::F32) {
+        mma("m16n8k8", "tf32", sums.tile(row, column), a, b);
+      } else if (target().sm >= 80) {
+        mma("m16n8k16", type == DType::F16 ? "f16" : "bf16", sums.tile(row, column), a, b);
+      } else {
+        KILN_ASSERT(type == DType::F16);
+        mma("m16n8k8", "f16", sums.tile(row, column), a.first(2), b.first(1));
+        mma("m16n8k8", "f16", sums.tile(row, column), a.last(2), b.last(1));
+      }
+    }
+  }
+}
+
+void multiply_plainly(const Accumulators& sums, const TilePlace& left, const TilePlace& right, int step, DType type) {
+  const int depth = 16 / size_of(type);
+  for (int chunk = step * kChunksPerStep; chunk < (step + 1) * kChunksPerStep; ++chunk) {
+    std::vector<Values> rows;
+    for (int row = 0; row < 2 * sums.row_tiles(); ++row) {
+      rows.push_back(
+          load_vector(left.tile.at(left.start, left.row + lane_index() / 4, left.chunk, 8 * row, chunk), type, depth));
+    }
+    for (int column = 0; column < 2 * sums.column_tiles(); ++column) {
+      const Address address =
+          right.tile.at(right.start, right.row + lane_index() % 4 * 2, right.chunk, column / 2 * 8 + column % 2, chunk);
+      const Values factors = load_vector(address, type, depth);
+      for (int row = 0; row < 2 * sums.row_tiles(); ++row) {
+        Value sum = sums.at(row, column).get();
+        for (int k = 0; k < depth; ++k) sum = fma(rows[row][k], factors[k], sum);
+        sums.at(row, column).set(sum);
+      }
+    }
+  }
+}
+
+}  // namespace kiln::ptx

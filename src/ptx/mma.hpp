@@ -1,0 +1,55 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "ptx/tiles.hpp"
+
+// A warp's matrix products. One step is 16 rows by 8 columns by 32 bytes of depth, whatever the type.
+namespace kiln::ptx {
+
+inline constexpr int kMmaRows = 16;
+inline constexpr int kMmaColumns = 8;
+inline constexpr int kChunksPerStep = 2;
+
+// F32 sums of a warp. Of each 16 x 8 tile, a lane holds rows lane / 4 and lane / 4 + 8, at columns 2 * (lane % 4) and
+// the next.
+class Accumulators {
+ public:
+  Accumulators(int row_tiles, int column_tiles);  // zeros
+
+  int row_tiles() const { return row_tiles_; }
+  int column_tiles() const { return column_tiles_; }
+  // A lane has 2 * row_tiles rows, 8 apart, and 2 * column_tiles columns.
+  const Variable& at(int own_row, int own_column) const;
+  std::span<const Variable> tile(int row_tile, int column_tile) const;
+  std::span<const Variable> all() const { return sums_; }
+
+ private:
+  int row_tiles_;
+  int column_tiles_;
+  std::vector<Variable> sums_;
+};
+
+// Where a warp's operand starts in a tile.
+struct TilePlace {
+  const SharedTile& tile;
+  Address start;
+  Value row;    // a multiple of 8
+  Value chunk;  // a multiple of 2, with no bit in common with any `step`'s chunks
+};
+
+// Four words for each 16 rows of the left operand, and two for each 8 rows of the right one, whose rows are columns.
+Values load_left(const TilePlace& place, int row_tiles, int step, DType type);
+Values load_right(const TilePlace& place, int column_tiles, int step, DType type);
+// A right operand stored as [depth, columns], to go with as_left.
+Values load_right_transposed(const TilePlace& place, int column_tiles, int step, DType type);
+// One step of a product's results, as the left operand of the next.
+Values as_left(const Accumulators& results, int step, DType type);
+
+void multiply(const Accumulators& sums, std::span<const Value> left, std::span<const Value> right, DType type);
+
+// The same step in exact F32 arithmetic, without tensor cores.
+void multiply_plainly(const Accumulators& sums, const TilePlace& left, const TilePlace& right, int step, DType type);
+
+}  // namespace kiln::ptx

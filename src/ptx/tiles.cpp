@@ -1,0 +1,52 @@
+#include "ptx/tiles.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/format.hpp"
+
+namespace kiln::ptx {
+namespace {
+
+constexpr int kChunk = 16;
+constexpr int kChunksPerBankRow = 8;
+
+}  // namespace
+
+SharedTile::SharedTile(int rows, int chunks_per_row)
+    : rows_(rows),
+      chunks_(chunks_per_row),
+      is_swizzled_(std::has_single_bit(static_cast<unsigned>(chunks_per_row)) ||
+                   chunks_per_row % kChunksPerBankRow == 0),
+      pitch_((is_swizzled_ ? chunks_per_row : chunks_per_row | 1) * kChunk) {}
+
+Address SharedTile::at(const Address& start, const Value& row, const Value& chunk, int more_rows,
+                       int more_chunks) const {
+  if (!is_swizzled_) return start + (row * pitch_ + chunk * kChunk) + (more_rows * pitch_ + more_chunks * kChunk);
+  const int period = std::min(chunks_, kChunksPerBankRow);
+  const Value near_row = row + more_rows % 8;
+  const Value twist = near_row / (kChunksPerBankRow / period) % period;
+  const Value offset = (near_row * pitch_ + (chunk ^ twist) * kChunk) ^ (more_chunks % period * kChunk);
+  return start + offset + (more_rows / 8 * 8 * pitch_ + more_chunks / period * period * kChunk);
+}
+
+void ChunkCopies::copy(const Address& to, const Address& from, const Value& wanted, const Value& inside) {
+  if (!target().has_async_copy()) {
+    held_.push_back({to, load_words(from, kChunk, wanted & inside), wanted});
+    return;
+  }
+  const std::string size = inside.is(1) ? "" : ", " + to_register(select(inside, kChunk, 0)).text();
+  emit(format("cp.async.cg.shared.global {}, {}, 16{}", to.text(), from.text(), size), wanted);
+}
+
+void ChunkCopies::commit() {
+  if (target().has_async_copy()) emit("cp.async.commit_group");
+}
+
+void ChunkCopies::wait(int unfinished) {
+  if (target().has_async_copy()) emit(format("cp.async.wait_group {}", unfinished));
+  for (const Held& chunk : held_) store_words(chunk.to, chunk.words, kChunk, chunk.wanted);
+  held_.clear();
+}
+
+}  // namespace kiln::ptx

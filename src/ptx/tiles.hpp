@@ -1,0 +1,48 @@
+#pragma once
+
+#include <vector>
+
+#include "ptx/memory.hpp"
+
+// Tiles in shared memory, and the copies that fill them.
+namespace kiln::ptx {
+
+// Rows of 16-byte chunks, laid out so that the same chunk of any eight consecutive rows covers all banks.
+class SharedTile {
+ public:
+  SharedTile(int rows, int chunks_per_row);
+
+  int rows() const { return rows_; }
+  int chunks_per_row() const { return chunks_; }
+  int bytes() const { return rows_ * pitch_; }
+
+  // The chunk at (row + more_rows, chunk + more_chunks), where chunk and more_chunks have no bit in common. Keeping the
+  // constants apart lets accesses share their arithmetic.
+  Address at(const Address& start, const Value& row, const Value& chunk, int more_rows = 0, int more_chunks = 0) const;
+
+ private:
+  int rows_;
+  int chunks_;
+  bool is_swizzled_;  // otherwise padded
+  int pitch_;
+};
+
+// Copies chunks from global to shared memory, asynchronously where the GPU can and through registers elsewhere.
+class ChunkCopies {
+ public:
+  // Does nothing where `wanted` is false, and writes zeros where `inside` is.
+  void copy(const Address& to, const Address& from, const Value& wanted, const Value& inside = true);
+  void commit();
+  // Waits until at most so many committed groups are unfinished. Call it in the scope of the copies.
+  void wait(int unfinished);
+
+ private:
+  struct Held {
+    Address to;
+    Values words;
+    Value wanted;
+  };
+  std::vector<Held> held_;
+};
+
+}  // namespace kiln::ptx
