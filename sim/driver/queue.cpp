@@ -173,13 +173,15 @@ void drain_context(const Context& context) {
 
 Outcome execute(const Work& work, const Rivals& rivals) {
   Driver& state = driver();
-  constexpr u64 overhead_nanoseconds = 2000;
+  // The clock is deterministic, and runs at roughly the pace of the simulation itself.
+  constexpr u64 overhead_nanoseconds = 20000;
+  constexpr u64 instruction_nanoseconds = 16;
   Outcome outcome;
   if (work.kind == Work::Kind::Kernel) {
     const Launch& launch = work.launch;
     outcome = run_launch(launch, state.memory, rivals, state.settings, state.nanoseconds);
-    const u64 processors = std::min<u64>(launch.grid.volume(), state.settings.gpu.processors);
-    state.nanoseconds += overhead_nanoseconds + outcome.instructions / processors;
+
+    state.nanoseconds += overhead_nanoseconds + outcome.instructions * instruction_nanoseconds;
     if (outcome.footprint) outcome.footprint->label = "kernel " + launch.program->name;
   } else if (work.kind == Work::Kind::Host) {
     run_host_function(work);
@@ -193,7 +195,7 @@ Outcome execute(const Work& work, const Rivals& rivals) {
     } catch (const Fault& fault) {
       fail(fault.code, {fault.text, "\n  in ", label, " of ", work.row_bytes * work.rows, " bytes"});
     }
-    if (work.kind != Work::Kind::Action) state.nanoseconds += overhead_nanoseconds + work.row_bytes * work.rows / 100;
+    if (work.kind != Work::Kind::Action) state.nanoseconds += overhead_nanoseconds + work.row_bytes * work.rows / 10;
     if (tracker && rivals.record) {
       outcome.footprint = std::make_shared<Footprint>(std::move(tracker->footprint()));
       outcome.footprint->label = label;

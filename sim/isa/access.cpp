@@ -111,6 +111,12 @@ SharedPlace locate_shared(Warp& warp, u64 address, u32 size, u32 alignment) {
   return {block, static_cast<u32>(offset)};
 }
 
+u64 in_block(const Warp& warp, u64 address, u64 rank) {
+  if (rank >= warp.block->cluster->blocks.size())
+    fail(Error::IllegalAddress, {"out of bounds: the cluster has no block ", rank});
+  return (address & ~(u64{0xFF} << rank_shift)) | (rank + 1) << rank_shift;
+}
+
 u8* locate_global_range(Warp& warp, u64 address, u64 size, Access access) {
   Worker& worker = *warp.worker;
   Worker::Window& window = worker.windows[warp.pc % worker.windows.size()];
@@ -143,6 +149,21 @@ void locate(Warp& warp, Space space, const Lanes<u64>& addresses, u32 size, Acce
   Lanes<u8*> global_places;
   locate_global(warp, addresses, size, access, global, global_places);
   for_lanes(global, [&](u32 lane) { places[lane] = global_places[lane]; });
+}
+
+void note_async_read(const Warp& warp, u32 offset, const Knowledge& knowledge, Stamp stamp) {
+  const size_t warps = warp.block->cluster->warps.size();
+  const u32* seen = knowledge.seen.data();
+  warp.block->shared.for_cells(offset, 16, [&](Cell& cell) {
+    const Stamp write = cell.write;
+    if (write.tick() > seen[write.agent()]) fail_race(warp, write, true, false, offset);
+    if (write.agent() < warps && write.tick() > knowledge.fenced[write.agent()]) {
+      fail(Error::LaunchFailed,
+           {"shared-memory race: this reads shared offset ", offset, ", which ",
+            warp.worker->program.describe(write.pc()), " writes, with no fence.proxy.async between the two"});
+    }
+    cell.add_reader(stamp, seen);
+  });
 }
 
 bool take_cache_hints(Decoder& decoder) {

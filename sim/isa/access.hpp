@@ -20,6 +20,8 @@ void locate(Warp& warp, Space space, const Lanes<u64>& addresses, u32 size, Acce
 
 u8* locate_global_range(Warp& warp, u64 address, u64 size, Access access);
 SharedPlace locate_shared(Warp& warp, u64 address, u32 size, u32 alignment);
+// The same shared address in another block of the cluster.
+u64 in_block(const Warp& warp, u64 address, u64 rank);
 void check_alignment(u64 address, u64 alignment);
 
 // These check one access to shared memory against its history and record it, as `stamp`. `now` names the thread.
@@ -27,9 +29,7 @@ inline void note_read(const Warp& warp, SharedMemory& shared, u32 offset, u32 si
   const u32* seen = warp.seen.data();
   shared.for_cells(offset, size, [&](Cell& cell) {
     if (!cell.write.is_before(now, seen)) fail_race(warp, cell.write, true, false, offset);
-    // A reader that this one already follows need not be remembered.
-    if (cell.read.agent() != stamp.agent() && cell.read.tick() > seen[cell.read.agent()]) cell.earlier_read = cell.read;
-    cell.read = stamp;
+    cell.add_reader(stamp, seen);
   });
 }
 
@@ -46,6 +46,16 @@ inline void note_write(const Warp& warp, SharedMemory& shared, u32 offset, u32 s
   });
   if (size == 16) shared.rejoin(offset);
 }
+
+// The same for 16 bytes that wgmma or a bulk store reads. It sees ordinary writes only after fence.proxy.async.
+void note_async_read(const Warp& warp, u32 offset, const Knowledge& knowledge, Stamp stamp);
+
+// Moves a 16-byte piece within its row of `span` bytes, as both TMA and wgmma do. A span of zero moves nothing.
+constexpr u32 swizzled(u32 address, u32 span) { return span ? address ^ (address >> 3 & (span - 16)) : address; }
+
+// For cp.reduce.async.bulk: takes the operation, and later applies it to each element of `target`.
+u8 take_atomic_operation(Decoder& decoder);
+void reduce_into(u8* target, const u8* values, u32 bytes, u8 operation, Type type);
 
 // Takes the modifiers that only steer caches. Returns whether a cache policy follows the other operands.
 bool take_cache_hints(Decoder& decoder);

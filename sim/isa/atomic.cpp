@@ -26,7 +26,9 @@ u64 updated(const Instruction& instruction, u64 old_bits, u64 operand_bits, u64 
   const Type type = instruction.type;
   const u64 old = extended(old_bits, type);
   const u64 b = extended(operand_bits, type);
-  const bool less = is_signed(type) ? static_cast<s64>(old) < static_cast<s64>(b) : old < b;
+  const bool less = is_float(type)    ? decode_float(element_of(type), old) < decode_float(element_of(type), b)
+                    : is_signed(type) ? static_cast<s64>(old) < static_cast<s64>(b)
+                                      : old < b;
   switch (static_cast<Op>(instruction.mode)) {
     case Op::Add: return is_float(type) ? add_floats(instruction, old, b) : old + b;
     case Op::Min: return less ? old : b;
@@ -42,6 +44,16 @@ u64 updated(const Instruction& instruction, u64 old_bits, u64 operand_bits, u64 
   return old;
 }
 
+// Returns the old value.
+template <class T>
+T update(const Instruction& instruction, u8* place, u64 operand, u64 replacement = 0) {
+  const std::atomic_ref<T> target(*reinterpret_cast<T*>(place));
+  T old = target.load();
+  while (!target.compare_exchange_weak(old, static_cast<T>(updated(instruction, old, operand, replacement)))) {
+  }
+  return old;
+}
+
 template <class T>
 void run_atomic(Warp& warp, const Instruction& instruction, Mask mask) {
   const u32 count = instruction.count;
@@ -53,13 +65,8 @@ void run_atomic(Warp& warp, const Instruction& instruction, Mask mask) {
     for (u32 i = 0; i < count; ++i) {
       const u64 operand = warp.get(operands[count + 1 + i], lane);
       const u64 replacement = warp.get(operands[count + 2], lane);
-      const std::atomic_ref<T> target(reinterpret_cast<T*>(places[lane])[i]);
-      T old = target.load();
-      T fresh = 0;
-      do {
-        fresh = static_cast<T>(updated(instruction, old, operand, replacement));
-      } while (!target.compare_exchange_weak(old, fresh));
-      if (fresh != old) ++warp.block->cluster->progress;
+      const T old = update<T>(instruction, places[lane] + i * sizeof(T), operand, replacement);
+      if (old != static_cast<T>(updated(instruction, old, operand, replacement))) ++warp.block->cluster->progress;
       warp.set(operands[i], lane, old);
       if (instruction.has(returns_old)) warp.note_poll(addresses[lane], old);
     }
@@ -68,6 +75,23 @@ void run_atomic(Warp& warp, const Instruction& instruction, Mask mask) {
 
 }  // namespace
 
+u8 take_atomic_operation(Decoder& decoder) {
+  return static_cast<u8>(decoder.expect_one({"add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas"}));
+}
+
+void reduce_into(u8* target, const u8* values, u32 bytes, u8 operation, Type type) {
+  const Instruction instruction{.type = type == Type::TF32 ? Type::F32 : type, .mode = operation};
+  const u32 size = width_of(type) / 8;
+  if (size < 2) fail(Error::IllegalInstruction, {"bytes cannot be reduced"});
+  for (u32 i = 0; i < bytes; i += size) {
+    u64 value = 0;
+    std::memcpy(&value, values + i, size);
+    if (size == 2) update<u16>(instruction, target + i, value);
+    if (size == 4) update<u32>(instruction, target + i, value);
+    if (size == 8) update<u64>(instruction, target + i, value);
+  }
+}
+
 bool decode_atomic(Decoder& decoder) {
   if (decoder.name() != "atom" && decoder.name() != "red") return false;
   Instruction& instruction = decoder.instruction();
@@ -75,8 +99,7 @@ bool decode_atomic(Decoder& decoder) {
   instruction.space = decoder.take_space();
   take_memory_order(decoder);
   const bool has_policy = take_cache_hints(decoder);
-  const auto op =
-      static_cast<Op>(decoder.expect_one({"add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas"}));
+  const auto op = static_cast<Op>(take_atomic_operation(decoder));
   instruction.mode = static_cast<u8>(op);
   const Type type = instruction.type = decoder.take_type();
   const Type element = element_of(type);

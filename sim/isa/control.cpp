@@ -134,7 +134,7 @@ void run_exit(Warp& warp, const Instruction& /*instruction*/, Mask mask) {
   if (warp.live) return;
   if (!warp.bulk_stores.empty()) {
     fail(Error::LaunchFailed, {"asynchronous copy not waited for: this exits while ",
-                               warp.worker->program.describe(warp.bulk_stores[0]->pc), " still reads shared memory"});
+                               warp.worker->program.describe(warp.bulk_stores[0].pc), " still reads shared memory"});
   }
   warp.state = Warp::State::Exited;
   warp.tick();

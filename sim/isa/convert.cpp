@@ -77,16 +77,12 @@ u64 float_to_float(const Instruction& instruction, const u64* in) {
   return convert(in[0] >> width_of(element_of(instruction.source_type))) << width_of(element) | convert(in[0]);
 }
 
-u32 round_to_tf32(u32 bits, u32 increment) {
-  return (bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FFFE000 : (bits + increment) & 0xFFFFE000;
-}
-
 Handler from_f32(Type type, Rounding rounding) {
   if (type == Type::TF32 && rounding == Rounding::NearestAway)
-    return lanewise([](u32 a) { return round_to_tf32(a, 0x1000); });
+    return lanewise([](u32 a) { return float_to_tf32(a, true); });
   if (rounding != Rounding::NearestEven) return nullptr;
   switch (type) {
-    case Type::TF32: return lanewise([](u32 a) { return round_to_tf32(a, 0xFFF + (a >> 13 & 1)); });
+    case Type::TF32: return lanewise([](u32 a) { return float_to_tf32(a); });
     case Type::F16: return lanewise([](float a) { return float_to_f16(a); });
     case Type::BF16: return lanewise([](float a) { return float_to_bf16(a); });
     case Type::F16X2: return lanewise([](float a, float b) { return float_to_f16(a) << 16 | float_to_f16(b); });

@@ -30,12 +30,12 @@ void unpack_halves(const u16* halves, u32 count, float* values) {
 #endif
 }
 
-void multiply(const float* a, const float* b, u32 stride, u32 depth, Tile& product) {
+void multiply(const float* a, const float* b, u32 depth, Tile& product) {
 #if defined(__AVX2__)
   for (u32 first = 0; first < 16; first += 8, a += size_t{8} * depth) {
     __m256 sums[8] = {};  // NOLINT(modernize-avoid-c-arrays): std::array would drop the vector type's alignment.
     for (u32 k = 0; k < depth; ++k) {
-      const __m256 row_of_b = _mm256_loadu_ps(b + size_t{k} * stride);
+      const __m256 row_of_b = _mm256_loadu_ps(b + size_t{k} * 8);
       [&]<size_t... Row>(std::index_sequence<Row...>) {
         ((sums[Row] = _mm256_fmadd_ps(_mm256_set1_ps(a[Row * depth + k]), row_of_b, sums[Row])), ...);
       }(std::make_index_sequence<8>{});
@@ -48,8 +48,7 @@ void multiply(const float* a, const float* b, u32 stride, u32 depth, Tile& produ
   product = {};
   for (u32 row = 0; row < 16; ++row) {
     for (u32 k = 0; k < depth; ++k) {
-      for (u32 column = 0; column < 8; ++column)
-        product[row * 8 + column] += a[row * depth + k] * b[k * stride + column];
+      for (u32 column = 0; column < 8; ++column) product[row * 8 + column] += a[row * depth + k] * b[k * 8 + column];
     }
   }
 #endif
@@ -124,22 +123,43 @@ void unpack_elements(Type type, const void* words, u32 bytes, float* values) {
 }
 
 // Register i holds 16 bytes of each of eight rows: rows from 8 * (i % 2), bytes from 16 * (i / 2).
-void gather_a(const Warp& warp, const Operand* registers, u32 count, Type type, RowMajorA& a) {
+void gather_a(const std::array<const u32*, 4>& registers, u32 count, Type type, RowMajorA& a) {
   std::array<u8, 512> packed;
   const size_t row_bytes = size_t{8} * count;
   for (size_t i = 0; i < count; ++i) {
-    const u8* lanes = warp.lanes<u8>(registers[i]);
+    const u32* lanes = registers[i];
     for (size_t group = 0; group < 8; ++group) {
-      std::memcpy(&packed[(i % 2 * 8 + group) * row_bytes + i / 2 * 16], lanes + group * 16, 16);
+      std::memcpy(&packed[(i % 2 * 8 + group) * row_bytes + i / 2 * 16], lanes + group * 4, 16);
     }
   }
   unpack_elements(type, packed.data(), 128 * count, a.data());
 }
 
-void multiply_tile(const Warp& warp, const RowMajorA& a, const float* b, u32 stride, u32 depth,
-                   const Accumulators& accumulators) {
+void transpose_columns(const float* columns, u32 depth, float* b) {
+#if defined(__AVX2__)
+  for (size_t k = 0; k < depth; k += 4) {
+    const auto pair = [&](size_t column) {
+      return _mm256_loadu2_m128(columns + (column + 4) * depth + k, columns + column * depth + k);
+    };
+    const __m256 low01 = _mm256_unpacklo_ps(pair(0), pair(1));
+    const __m256 high01 = _mm256_unpackhi_ps(pair(0), pair(1));
+    const __m256 low23 = _mm256_unpacklo_ps(pair(2), pair(3));
+    const __m256 high23 = _mm256_unpackhi_ps(pair(2), pair(3));
+    _mm256_storeu_ps(b + k * 8, _mm256_shuffle_ps(low01, low23, 0x44));
+    _mm256_storeu_ps(b + k * 8 + 8, _mm256_shuffle_ps(low01, low23, 0xEE));
+    _mm256_storeu_ps(b + k * 8 + 16, _mm256_shuffle_ps(high01, high23, 0x44));
+    _mm256_storeu_ps(b + k * 8 + 24, _mm256_shuffle_ps(high01, high23, 0xEE));
+  }
+#else
+  for (u32 column = 0; column < 8; ++column) {
+    for (u32 k = 0; k < depth; ++k) b[k * 8 + column] = columns[column * depth + k];
+  }
+#endif
+}
+
+void multiply_tile(const Warp& warp, const RowMajorA& a, const float* b, u32 depth, const Accumulators& accumulators) {
   Tile product;
-  multiply(a.data(), b, stride, depth, product);
+  multiply(a.data(), b, depth, product);
   (accumulators.type == Type::S32 ? accumulate_integers : accumulate_floats)(warp, product, accumulators);
 }
 

@@ -13,10 +13,12 @@ void unpack_elements(Type type, const void* words, u32 bytes, float* values);
 // A 16-row operand: the value of row r at depth k is at [r * depth + k].
 constexpr u32 max_depth = 32;
 using RowMajorA = std::array<float, 16 * max_depth>;
-// Reads A from two or four registers.
-void gather_a(const Warp& warp, const Operand* registers, u32 count, Type type, RowMajorA& a);
+// Reads A from the lanes of two or four registers.
+void gather_a(const std::array<const u32*, 4>& registers, u32 count, Type type, RowMajorA& a);
+// Turns eight rows of `depth` values, a multiple of four, into `depth` rows of eight.
+void transpose_columns(const float* columns, u32 depth, float* b);
 
-// Adds the product of A with eight columns of B, where B's value at depth k is at [k * stride + column], to two f16
+// Adds the product of A with eight columns of B, where B's value at depth k is at [k * 8 + column], to two f16
 // pairs or four 32-bit accumulators a lane. Without `addend`, it replaces them.
 struct Accumulators {
   Type type;
@@ -25,8 +27,7 @@ struct Accumulators {
   const Operand* addend;
   bool saturate;
 };
-void multiply_tile(const Warp& warp, const RowMajorA& a, const float* b, u32 stride, u32 depth,
-                   const Accumulators& accumulators);
+void multiply_tile(const Warp& warp, const RowMajorA& a, const float* b, u32 depth, const Accumulators& accumulators);
 
 // For .aligned instructions that need all 32 lanes: true once they are here.
 bool gather_whole_warp(Warp& warp, Mask mask);

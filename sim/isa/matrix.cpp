@@ -104,9 +104,7 @@ void gather_b(const Warp& warp, const Operand* registers, const Product& product
   for (u32 i = 0; i < product.b_registers; ++i) {
     std::array<float, 8 * depth> columns;
     unpack_elements(product.b, warp.lanes<u8>(registers[i]), 128, columns.data());
-    for (u32 column = 0; column < 8; ++column) {
-      for (u32 k = 0; k < depth; ++k) b[(i * depth + k) * 8 + column] = columns[column * depth + k];
-    }
+    transpose_columns(columns.data(), depth, b + i * columns.size());
   }
 }
 
@@ -119,9 +117,10 @@ void run_mma(Warp& warp, const Instruction& instruction, Mask mask) {
   const Operand* b_registers = a_registers + size_t{2} * product.b_registers;
   RowMajorA a;
   std::array<float, max_depth * 8> b;
-  gather_a(warp, a_registers, 2 * product.b_registers, product.a, a);
+  const auto lanes = [&](size_t i) { return warp.lanes<u32>(a_registers[i]); };
+  gather_a({lanes(0), lanes(1), lanes(2), lanes(3)}, 2 * product.b_registers, product.a, a);
   gather_b<PerLane>(warp, b_registers, product, b.data());
-  multiply_tile(warp, a, b.data(), 8, 4 * PerLane * product.b_registers,
+  multiply_tile(warp, a, b.data(), 4 * PerLane * product.b_registers,
                 {product.d, d_registers, product.c, b_registers + product.b_registers, product.saturate});
 }
 

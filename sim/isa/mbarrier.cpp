@@ -39,8 +39,7 @@ void run_init(Warp& warp, const Instruction& instruction, Mask mask) {
     if (found == all.end()) {
       if (all.size() == Cluster::mbarriers_per_block)
         fail(Error::LaunchFailed, {"over ", all.size(), " mbarriers are not simulated"});
-      const size_t agent =
-          place.block->cluster->warps.size() + size_t{place.block->rank} * Cluster::mbarriers_per_block + all.size();
+      const size_t agent = place.block->first_async_agent + all.size();
       found = all.insert(all.end(), {.offset = place.offset, .agent = static_cast<u32>(agent)});
     }
     const Stamp now = warp.stamp().for_lane(lane);
@@ -140,11 +139,8 @@ void decode_wait(Decoder& decoder, bool may_suspend) {
 void run_mapa(Warp& warp, const Instruction& instruction, Mask mask) {
   for_lanes(mask, [&](u32 lane) {
     warp.lane = lane;
-    const u64 rank = warp.get(instruction.operands[2], lane);
-    if (rank >= warp.block->cluster->blocks.size())
-      fail(Error::IllegalAddress, {"out of bounds: the cluster has no block ", rank});
-    const u64 address = warp.get(instruction.operands[1], lane) & ~(u64{0xFF} << rank_shift);
-    warp.set(instruction.operands[0], lane, address | (rank + 1) << rank_shift);
+    warp.set(instruction.operands[0], lane,
+             in_block(warp, warp.get(instruction.operands[1], lane), warp.get(instruction.operands[2], lane)));
   });
 }
 
@@ -201,7 +197,7 @@ bool decode_mbarrier(Decoder& decoder) {
   if (decoder.name() != "mbarrier") return false;
   Instruction& instruction = decoder.instruction();
   decoder.require(80, 70);
-  decoder.program().uses_mbarriers = true;
+  decoder.program().has_async_agents = true;
   decoder.program().shared_granule = std::min(decoder.program().shared_granule, 8U);
   decoder.take_space();
   take_memory_order(decoder);

@@ -51,6 +51,11 @@ inline u32 float_to_bf16(float value) {
   return (bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
+inline u32 float_to_tf32(u32 bits, bool ties_away = false) {
+  const u32 rounded = (bits + 0xFFF + (ties_away ? 1 : bits >> 13 & 1)) & 0xFFFFE000;
+  return (bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FFFE000 : rounded;
+}
+
 inline float tf32_to_float(u32 bits) { return as_float(bits & 0xFFFFE000); }
 
 }  // namespace kiln::sim

@@ -102,7 +102,7 @@ void Cluster::start(Worker& worker, u64 index, bool fresh) {
   const auto warps_per_block = static_cast<u32>(round_up(launch.block.volume(), warp_size) / warp_size);
   blocks.resize(launch.cluster.volume());
   warps.resize(blocks.size() * warps_per_block);
-  const size_t agents = warps.size() + (program.uses_mbarriers ? blocks.size() * mbarriers_per_block : 0);
+  const size_t agents = warps.size() + (program.has_async_agents ? blocks.size() * async_agents_per_block : 0);
   if (agents > Stamp::max_agents) fail(Error::LaunchFailed, {"a cluster this large is not simulated"});
   live_warps = static_cast<u32>(warps.size());
   loop_passes = barrier_phase = 0;
@@ -132,6 +132,8 @@ void Cluster::start(Worker& worker, u64 index, bool fresh) {
     for (Barrier& named : block.barriers) reset(named, 0);
     block.exited.assign(agents, 0);
     block.mbarriers.clear();
+    block.warpgroups.assign(program.has_products ? warps_per_block / 4 : 0, {});
+    block.first_async_agent = static_cast<u32>(warps.size()) + rank * async_agents_per_block;
     for (u32 i = 0; i < warps_per_block; ++i) {
       Warp& warp = block.warps[i];
       warp.worker = &worker;
@@ -154,15 +156,15 @@ void Cluster::start_warp(Warp& warp, u64 index, bool fresh) {
   warp.polled = warp.polled_before = 0;
   warp.copies.clear();
   warp.bulk_stores.clear();
-  warp.products.clear();
-  warp.products_fenced = false;
+  warp.products = {};
+  if (program.has_products) warp.products.rows.resize(program.register_file_bytes / 128);
   warp.cluster_phase = 0;
   warp.local_memory.assign(size_t{program.local_bytes} * warp_size, poison);
   if (fresh) {
     // This also makes the predicate `always` true.
     std::memset(warp.registers, poison, program.register_file_bytes);
     warp.copy_groups = warp.bulk_groups = {};
-    warp.product_groups = 0;
+
     for (const auto [place, value] : program.constants) {
       if (place.is(Operand::wide)) {
         std::fill_n(warp.lanes<u64>(place), warp_size, value);
@@ -255,11 +257,12 @@ void fail_race(const Warp& warp, Stamp earlier, bool earlier_wrote, bool writes,
   const Cluster& cluster = *warp.block->cluster;
   const bool by_mbarrier = earlier.agent() >= cluster.warps.size();
   const bool asynchronous = by_mbarrier || earlier.tick() == Stamp::in_flight;
-  fail(Error::LaunchFailed, {asynchronous ? "asynchronous copy not waited for: this " : "shared-memory race: this ",
-                             writes ? "writes" : "reads", " shared offset ", offset, ", which ",
-                             by_mbarrier ? "a copy" : cluster.describe_thread(earlier.agent(), earlier.lane()),
-                             earlier_wrote ? " writes at " : " reads at ", warp.worker->program.describe(earlier.pc()),
-                             asynchronous ? ", with no wait between the two" : ", with no barrier between the two"});
+  fail(Error::LaunchFailed,
+       {asynchronous ? "asynchronous copy not waited for: this " : "shared-memory race: this ",
+        writes ? "writes" : "reads", " shared offset ", offset, ", which ",
+        by_mbarrier ? "an asynchronous instruction" : cluster.describe_thread(earlier.agent(), earlier.lane()),
+        earlier_wrote ? " writes at " : " reads at ", warp.worker->program.describe(earlier.pc()),
+        asynchronous ? ", with no wait between the two" : ", with no barrier between the two"});
 }
 
 }  // namespace kiln::sim

@@ -7,7 +7,8 @@
 namespace kiln::sim {
 
 // A vector clock: for each agent, the latest of its ticks that is known to have happened before. The agents are the
-// warps of a cluster, then its mbarriers, which tick once a phase on behalf of the copies that complete on them.
+// warps of a cluster, then its mbarriers, which tick once a phase for the copies that complete on them, and its
+// warpgroups, which tick once a wgmma.
 using Clock = std::vector<u32>;
 
 inline void merge(Clock& into, const Clock& other) {
@@ -47,6 +48,12 @@ struct Cell {
   bool atomic = false;
   // The state of this 16-byte cell is in the fine cells instead.
   bool split = false;
+
+  void add_reader(Stamp stamp, const u32* seen) {
+    // A reader that this one already follows need not be remembered.
+    if (read.agent() != stamp.agent() && read.tick() > seen[read.agent()]) earlier_read = read;
+    read = stamp;
+  }
 };
 
 // One block's shared memory, with the history that finds races. Offsets count from its first byte.

@@ -17,6 +17,8 @@ struct TensorMap {
   // Zero for none.
   u8 swizzle_bytes = 0;
   bool im2col = false;
+  // Callers may clear bit 21 of this word, to work around a fault of some real drivers.
+  u64 unused = 0;
   u64 address = 0;
   std::array<u64, 5> sizes{};
   // In bytes, from the second dimension on.

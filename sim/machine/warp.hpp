@@ -3,6 +3,7 @@
 #include <atomic>
 #include <bit>
 #include <chrono>
+#include <deque>
 
 #include "sim/machine/launch.hpp"
 #include "sim/machine/shared_memory.hpp"
@@ -50,17 +51,54 @@ struct PendingCopy {
   Lanes<u32> groups;
 };
 
-// A wgmma, or a bulk store's read of shared memory. It takes effect only when its group is waited for.
-struct PendingWork {
-  PendingWork() = default;
-  PendingWork(const PendingWork&) = delete;
-  PendingWork& operator=(const PendingWork&) = delete;
-  virtual ~PendingWork() = default;
-  virtual void complete(Warp& warp) = 0;
+// What an asynchronous read of shared memory may rely on, as it stood when the read was issued.
+struct Knowledge {
+  Clock seen;
+  Clock fenced;
+};
 
-  u32 group = 0;
-  u32 lane = 0;
+// A bulk store, which may go on reading shared memory until its group is waited for.
+struct PendingStore {
+  u32 pc;
+  u32 lane;
+  u32 group;
+  u32 offset;
+  u32 size;
+  Knowledge knowledge;
+};
+
+// One wgmma of a warpgroup. It is carried out when the first of the four warps waits for it.
+struct PendingProduct {
+  struct Share {
+    Knowledge knowledge;
+    bool accumulates;
+    std::array<Lanes<u32>, 4> a;
+  };
   u32 pc = 0;
+  u32 warps_arrived = 0;
+  u64 a_descriptor = 0;
+  u64 b_descriptor = 0;
+  std::array<Share, 4> shares;
+};
+
+struct Warpgroup {
+  u32 completed = 0;
+  std::deque<PendingProduct> products;
+};
+
+// A warp's view of its wgmmas, which are numbered from one.
+struct ProductState {
+  struct Row {
+    u32 last_product = 0;
+    u32 fences_at_last_use = 0;
+  };
+  u32 issued = 0;
+  u32 waited = 0;
+  u32 fences = 0;
+  // The last product of each committed group.
+  std::vector<u32> groups;
+  // One for each 128 bytes of the register file.
+  std::vector<Row> rows;
 };
 
 // Lanes diverge into paths. The path with the lowest pc runs first, and paths merge where they meet.
@@ -96,11 +134,9 @@ struct Warp {
 
   std::vector<PendingCopy> copies;
   Lanes<u32> copy_groups{};
-  std::vector<std::unique_ptr<PendingWork>> bulk_stores;
+  std::vector<PendingStore> bulk_stores;
   Lanes<u32> bulk_groups{};
-  std::vector<std::unique_ptr<PendingWork>> products;
-  u32 product_groups = 0;
-  bool products_fenced = false;
+  ProductState products;
   u32 cluster_phase = 0;
   std::vector<u8> local_memory;
 
@@ -187,11 +223,15 @@ struct Block {
   std::array<Barrier, 16> barriers;
   Clock exited;
   std::vector<Mbarrier> mbarriers;
+  std::vector<Warpgroup> warpgroups;
+  // The agents of its mbarriers start here, and those of its warpgroups follow them.
+  u32 first_async_agent = 0;
 };
 
 // The blocks that run together on one host thread: just one, unless the launch has clusters.
 struct Cluster {
-  static constexpr u32 mbarriers_per_block = 64;
+  static constexpr u32 mbarriers_per_block = 56;
+  static constexpr u32 async_agents_per_block = mbarriers_per_block + 8;
 
   std::vector<Block> blocks;
   std::vector<Warp> warps;

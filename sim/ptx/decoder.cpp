@@ -109,9 +109,9 @@ void apply_tuning(const Symbols& symbols) {
 void decode_statement(Symbols& symbols, const Statement& statement) {
   Decoder decoder(symbols, statement, symbols.program.code.emplace_back());
   symbols.program.origins.push_back({statement.line, statement.text});
-  for (const auto family :
-       {decode_move, decode_floating, decode_integer, decode_compare, decode_memory, decode_convert, decode_matrix,
-        decode_control, decode_collective, decode_atomic, decode_async_copy, decode_mbarrier}) {
+  for (const auto family : {decode_move, decode_floating, decode_integer, decode_compare, decode_memory, decode_convert,
+                            decode_matrix, decode_control, decode_collective, decode_atomic, decode_async_copy,
+                            decode_mbarrier, decode_bulk_copy, decode_wgmma}) {
     if (family(decoder)) return decoder.finish();
   }
   decoder.reject({"this instruction is unknown or not simulated"});
@@ -140,6 +140,7 @@ std::shared_ptr<const Program> compile(std::string_view text, const Settings& se
   program->code.reserve(module.statements.size() + 1);
   for (const Statement& statement : module.statements) decode_statement(symbols, statement);
   decode_statement(symbols, {.text = "}", .opcode = "ret"});
+  if (program->has_products) guard_accumulators(*program);
   return program;
 }
 

@@ -87,5 +87,10 @@ bool decode_collective(Decoder& decoder);
 bool decode_matrix(Decoder& decoder);
 bool decode_async_copy(Decoder& decoder);
 bool decode_mbarrier(Decoder& decoder);
+bool decode_bulk_copy(Decoder& decoder);
+bool decode_wgmma(Decoder& decoder);
+
+// Makes every other instruction that names an accumulator of a wgmma check that it may.
+void guard_accumulators(Program& program);
 
 }  // namespace kiln::sim

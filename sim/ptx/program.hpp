@@ -99,6 +99,8 @@ struct Instruction {
   u32 count = 0;
   s64 offset = 0;
   LaneFunction lane_function = nullptr;
+  // The real handler, if `run` first checks that no wgmma is using the operands.
+  Handler unchecked = nullptr;
   // For instructions whose operands or modifiers do not fit above.
   std::shared_ptr<const void> details;
 
@@ -188,7 +190,9 @@ struct Program {
   Dim3 required_cluster{0, 0, 0};
   // The narrowest store to shared memory: races are told apart to this many bytes.
   u32 shared_granule = 16;
-  bool uses_mbarriers = false;
+  // Whether it uses mbarriers or wgmma, which have clocks of their own.
+  bool has_async_agents = false;
+  bool has_products = false;
 
   // Such as: PTX line 12 "ld.shared.f32 %f1, [%r2]".
   std::string describe(u32 pc) const;
