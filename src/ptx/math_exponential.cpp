@@ -255,12 +255,8 @@ Value swish(const Value& x, const Value& gate, Accuracy accuracy) {
 
 Value gelu(const Value& x, Accuracy accuracy) {
   const Format f = format_of(x);
-  if (f.type == Type::F64 || accuracy == Accuracy::Half) {
-    const Value half = x * f(0.5);
-    return fma(half,
-               f.type == Type::F64 ? erf(x * f(std::sqrt(0.5)), accuracy) : tanh_of_odd_polynomial(x, kHalfGelu32, 36),
-               half);
-  }
+  if (f.type == Type::F64) return x * f(0.5) * (erf(x * f(std::sqrt(0.5)), accuracy) + f(1));
+  if (accuracy == Accuracy::Half) return fma(x * f(0.5), tanh_of_odd_polynomial(x, kHalfGelu32, 36), x * f(0.5));
   const Value tail = exp2_approximate(fma(x * f(-log2e / 2), x, polynomial(min(abs(x), f(6)), kNormalTail32)));
   return x * select(x < f(0), tail, f(1) - tail);
 }

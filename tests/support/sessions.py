@@ -31,9 +31,11 @@ def kiln_session(model, *, allow_cpu=False, optimize=True, config=None, **provid
     return kiln.create_session(_source(model), provider_options, _session_options(optimize, config))
 
 
-def cpu_session(model, *, optimize=False):
+def cpu_session(model, *, optimize=False, quiet=False):
     options = _session_options(optimize, {})
-    return ort.InferenceSession(_source(model), options, providers=["CPUExecutionProvider"])
+    if quiet:
+        options.log_severity_level = 4
+    return ort.InferenceSession(_source(model), options, providers=["CPUExecutionProvider"], enable_fallback=False)
 
 
 def partitions(session):

@@ -1,0 +1,151 @@
+"""Makes a random case from a seed, runs it, and shrinks it if it fails."""
+
+import dataclasses
+
+import numpy as np
+import onnx
+from drafting import KEEPS_ITS_TYPE, RUNS, TOLERANCE, Draft, make_model
+from onnx import TensorProto, helper, numpy_helper
+from steps import STEPS
+from support import device
+from support.compare import assert_outputs_close
+from support.graphs import onnx_type
+from support.sessions import cpu_session, kiln_session
+
+STRICT_TOLERANCE = 1e-4
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    nodes: list
+    inputs: list
+    initializers: list
+    outputs: list
+    values: dict  # by name, for every input and computed value: its array in each run
+    sound: set  # the names of the values that can be held to the tolerance
+    is_half: bool
+    options: dict
+
+    def pruned(self, **changes):
+        """With these changes, and without what the outputs no longer need."""
+        case = dataclasses.replace(self, **changes)
+        needed, nodes = set(case.outputs), []
+        for node in reversed(case.nodes):
+            if needed.intersection(node.output):
+                nodes.insert(0, node)
+                needed.update(node.input)
+        inputs, initializers = ([x for x in items if x.name in needed] for items in (case.inputs, case.initializers))
+        return dataclasses.replace(case, nodes=nodes, inputs=inputs, initializers=initializers)
+
+    def model(self, is_half):
+        model = make_model(self.nodes, self.inputs, self.outputs, self.initializers)
+        if is_half:
+            narrow_to_half(model.graph)
+        return model
+
+    def feeds(self, run, is_half):
+        arrays = {x.name: self.values[x.name][run] for x in self.inputs}
+        return {name: x.astype(np.float16) if is_half and x.dtype == np.float32 else x for name, x in arrays.items()}
+
+    def failure(self):
+        """What is wrong, or None."""
+        is_strict = not self.is_half and self.options["kiln_precision"] == "strict"
+        oracle = cpu_session(self.model(False))
+        expected = [oracle.run(None, self.feeds(run, False)) for run in range(RUNS)]
+        try:
+            session = kiln_session(self.model(self.is_half), **self.options)
+            for run in (*range(RUNS), 0):
+                actual = session.run(None, self.feeds(run, self.is_half))
+                assert_outputs_close(actual, expected[run], STRICT_TOLERANCE if is_strict else TOLERANCE)
+        except Exception as error:
+            return error
+        return None
+
+    def describe(self):
+        shapes = {x.name: [array.shape for array in self.values[x.name]] for x in self.inputs}
+        return f"{self.options}\n{shapes}\n{onnx.helper.printable_graph(self.model(self.is_half).graph)}\n{self._small_constants()}"
+
+    def _small_constants(self):
+        arrays = {x.name: numpy_helper.to_array(x) for x in self.initializers}
+        return {name: x.tolist() for name, x in arrays.items() if x.size <= 6}
+
+
+def narrow_to_half(graph):
+    for value in graph.input:
+        if value.type.tensor_type.elem_type == TensorProto.FLOAT:
+            value.type.tensor_type.elem_type = TensorProto.FLOAT16
+    for tensor in graph.initializer:
+        if tensor.data_type == TensorProto.FLOAT and not tensor.name.startswith(KEEPS_ITS_TYPE):
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float16), tensor.name))
+    for node in graph.node:
+        if node.op_type == "Cast" and node.attribute[0].i == TensorProto.FLOAT:
+            node.attribute[0].i = TensorProto.FLOAT16
+
+
+def random_options(d):
+    targets = [sm for sm in (75, 80, 86, 89, 90, 90) if sm <= device.compute_capability()]
+    return {
+        "optimize": d.chance(0.3),
+        "kiln_fuse": str(int(d.chance(0.85))),
+        "kiln_specialize": d.choose(["none", "eager"]),
+        "kiln_tune": "0",
+        "kiln_precision": d.choose(["strict", "tf32"]),
+        "nv_target_sm": f"sm{d.choose(targets)}",
+    }
+
+
+def first_input(d):
+    most = d.choose(
+        [[130], [130, 130], [4, 72, 72], [4, 72, 72], [3, 40, 24, 24], [3, 40, 24, 24], [3, 9, 17, 64], [2, 8, 5, 9, 9]]
+    )
+    channels = d.choose([1, len(most) - 1])
+    return d.input([d.size(limit, dynamic=axis != channels) for axis, limit in enumerate(most)])
+
+
+def random_case(seed):
+    d = Draft(seed)
+    while not d.attempt(first_input):
+        pass
+    results, wanted = [], d.between(1, 12)
+    while len(results) < wanted:
+        operand = d.pool[-1] if d.chance(0.75) else d.choose(d.pool)
+        if result := d.attempt(d.choose(STEPS), operand):
+            results.append(result)
+    used = {name for node in d.nodes for name in node.input}
+    computed = [x for x in d.pool if x.name not in d.feeds]
+    outputs = [x.name for x in computed if x.name not in used or d.chance(0.08)]
+    values = {x.name: x.arrays for x in d.made}
+    sound = {x.name for x in d.made if x.is_well_behaved()}
+    return Case(d.nodes, d.inputs, d.initializers, outputs, values, sound, d.chance(), random_options(d)).pruned()
+
+
+def smaller_cases(case):
+    computed = [name for node in case.nodes for name in node.output]
+    for name in computed:
+        if name in case.sound and [name] != case.outputs:
+            yield case.pruned(outputs=[name])
+    for name in case.outputs if len(case.outputs) > 2 else []:
+        yield case.pruned(outputs=[other for other in case.outputs if other != name])
+    for node in reversed(case.nodes):
+        if not set(node.output) & set(case.outputs) and case.sound.issuperset(node.output):
+            yield fed_instead(case, node)
+
+
+def fed_instead(case, node):
+    """The node's results become inputs."""
+    inputs, values = list(case.inputs), dict(case.values)
+    for name in node.output:
+        values[name] = [x.astype(np.float16).astype(np.float32) for x in values[name]]
+        shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(x.shape for x in values[name]))]
+        inputs.append(helper.make_tensor_value_info(name, onnx_type(np.float32), shape))
+    return case.pruned(nodes=[other for other in case.nodes if other is not node], inputs=inputs, values=values)
+
+
+def shrink(case, failure, failure_of=Case.failure):
+    """A case that fails in the same way and has no smaller one that does, with its failure."""
+    for smaller in smaller_cases(case):
+        if (len(smaller.nodes), len(smaller.outputs)) >= (len(case.nodes), len(case.outputs)):
+            continue
+        if type(found := failure_of(smaller)) is type(failure):
+            return shrink(smaller, found, failure_of)
+    return case, failure

@@ -1,0 +1,196 @@
+"""A random model while it grows. Each node is run as it is added, which gives its shapes and tells whether it is valid."""
+
+import dataclasses
+
+import numpy as np
+import onnxruntime as ort
+from onnx import helper, numpy_helper
+from support.graphs import onnx_type
+from support.sessions import cpu_session
+
+OPSET = 21
+RUNS = 2  # sets of feeds, which differ in the dynamic sizes
+SIZES = [1, 1, 2, 3, 3, 4, 5, 7, 8, 8, 9, 12, 16, 16, 17, 24, 31, 32, 33, 40, 64, 65, 72, 130]
+MOST_ELEMENTS = 30_000
+ROUNDING = 2.0**-11  # of fp16 and TF32
+TOLERANCE = 1.5e-2  # at that rounding
+KEEPS_ITS_TYPE = "fp32_"  # the prefix of constants that stay fp32 in an fp16 model
+
+# These give the same bits everywhere, so a comparison of their results cannot go either way.
+EXACT = {
+    *("Abs", "ArgMax", "ArgMin", "Cast", "Clip", "Concat", "DepthToSpace", "Expand", "Flatten", "Floor", "Gather"),
+    *("GatherElements", "Greater", "Identity", "Max", "MaxPool", "Min", "Neg", "Pad", "ReduceMax", "ReduceMin", "Relu"),
+    *("Reshape", "Shape", "Slice", "Split", "Squeeze", "Tile", "TopK", "Transpose", "Trilu", "Unsqueeze", "Where"),
+}
+
+
+class Unsuitable(Exception):
+    """The step that was tried does not fit its operand."""
+
+
+def require(condition):
+    if not condition:
+        raise Unsuitable
+
+
+def make_model(nodes, inputs, outputs, initializers=()):
+    graph = helper.make_graph(
+        nodes, "random", inputs, [helper.make_empty_tensor_value_info(name) for name in outputs], initializers
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10)
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    name: str
+    arrays: list  # one for each run
+    noisy: list  # the same, had every operand on the way been disturbed by a rounding error
+    is_exact: bool = True
+
+    @property
+    def shape(self):
+        """A size is a number if it is the same in all runs, and a tuple otherwise."""
+        return [sizes[0] if len(set(sizes)) == 1 else sizes for sizes in zip(*(x.shape for x in self.arrays))]
+
+    @property
+    def rank(self):
+        return self.arrays[0].ndim
+
+    def is_well_behaved(self):
+        """Whether any right implementation must stay well within the tolerance."""
+        for x, noisy in zip(self.arrays, self.noisy):
+            if x.dtype != np.float32 or not x.any() or not 1e-2 < np.abs(x).max() < 200:
+                return False
+            typical = np.quantile(np.abs(x[x != 0]), 0.75, method="lower")
+            if typical < 1e-3 or not (np.abs(noisy - x) <= TOLERANCE / 4 * (np.abs(x) + typical)).all():
+                return False
+        return True
+
+
+class Draft:
+    """Operators are methods, as in support.graphs.Graph. All floats are fp32 values that fp16 can hold."""
+
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
+        self.dynamic_share = self.choose([0, 0.3, 0.6])
+        self.nodes, self.inputs, self.initializers, self.made = [], [], [], []
+        self.feeds = {}
+        self.pool = []  # what later steps may use
+        self._serial = 0
+
+    def choose(self, options):
+        return options[self.random.integers(len(options))]
+
+    def chance(self, probability=0.5):
+        return self.random.random() < probability
+
+    def between(self, low, high):
+        require(low <= high)
+        return int(self.random.integers(low, high + 1))
+
+    def size(self, most=130, dynamic=False):
+        sizes = [size for size in SIZES if size <= most]
+        return (
+            tuple(self.choose(sizes) for _ in range(RUNS))
+            if dynamic and self.chance(self.dynamic_share)
+            else self.choose(sizes)
+        )
+
+    def normal(self, shape, scale=1.0):
+        require(np.prod(shape) <= 4 * MOST_ELEMENTS)
+        return np.asarray(self.random.standard_normal(shape) * scale).astype(np.float16).astype(np.float32)
+
+    def input(self, shape, fill=None):
+        shapes = [[size if isinstance(size, int) else size[run] for size in shape] for run in range(RUNS)]
+        require(max(map(np.prod, shapes)) <= MOST_ELEMENTS)
+        arrays = [np.asarray((fill or self.normal)(sizes)) for sizes in shapes]
+        name = self._name("x")
+        declared = [
+            size if isinstance(size, int) and not self.chance(self.dynamic_share / 4) else None for size in shape
+        ]
+        self.inputs.append(helper.make_tensor_value_info(name, onnx_type(arrays[0].dtype), declared))
+        self.feeds[name] = arrays
+        return self._made(Value(name, arrays, arrays))
+
+    def constant(self, value, prefix="c"):
+        array = np.asarray(value)
+        if array.dtype.kind == "f":
+            array = array.astype(np.float16).astype(np.float32)
+        name = self._name(prefix)
+        self.initializers.append(numpy_helper.from_array(array, name))
+        return Value(name, [array] * RUNS, [array] * RUNS)
+
+    def weight(self, shape, scale=1.0):
+        """Now and then it is an input instead."""
+        require(all(isinstance(size, int) for size in shape))
+        if self.chance(0.1):
+            return self.input(shape, lambda sizes: self.normal(sizes, scale))
+        return self.constant(self.normal(shape, scale))
+
+    def node(self, op_type, *operands, outputs=1, **attributes):
+        values = [x if x is None or isinstance(x, Value) else self.constant(x) for x in operands]
+        names = [self._name(op_type.lower()) for _ in range(outputs)]
+        node = helper.make_node(op_type, [x.name if x else "" for x in values], names, names[0], **attributes)
+        given = {x.name: x for x in values if x}
+        inputs = [helper.make_tensor_value_info(name, onnx_type(x.arrays[0].dtype), None) for name, x in given.items()]
+        disturb = np.asarray if op_type in EXACT else self._disturb
+        try:
+            session, quiet = cpu_session(make_model([node], inputs, names), quiet=True), ort.RunOptions()
+            quiet.log_severity_level = 4
+            exact = [
+                session.run(None, {name: x.arrays[run] for name, x in given.items()}, quiet) for run in range(RUNS)
+            ]
+            require(all(0 < y.size <= 2 * MOST_ELEMENTS for results in exact for y in results))
+            noisy = [
+                session.run(
+                    None,
+                    {
+                        name: x.noisy[run] if name.startswith(KEEPS_ITS_TYPE) else disturb(x.noisy[run])
+                        for name, x in given.items()
+                    },
+                )
+                for run in range(RUNS)
+            ]
+        except Exception as error:
+            raise Unsuitable from error
+        self.nodes.append(node)
+        is_exact = op_type in EXACT and all(x.is_exact for x in given.values())
+        results = [
+            self._made(Value(name, [y[n] for y in exact], [y[n] for y in noisy], is_exact))
+            for n, name in enumerate(names)
+        ]
+        return results[0] if outputs == 1 else results
+
+    def __getattr__(self, op_type):
+        if not op_type[0].isupper():
+            raise AttributeError(op_type)
+        return lambda *operands, **attributes: self.node(op_type, *operands, **attributes)
+
+    def attempt(self, step, *operands):
+        """Adds a step and returns its result, or leaves the draft as it was and returns None."""
+        lists = [self.nodes, self.inputs, self.initializers, self.made]
+        lengths = [len(items) for items in lists]
+        try:
+            result = step(self, *operands)
+            require(result.is_well_behaved())
+        except Unsuitable:
+            for items, length in zip(lists, lengths):
+                del items[length:]
+            return None
+        # Using what lies inside a pattern tests that matching it leaves such values intact.
+        inside = [x for x in self.made[lengths[-1] :] if x is not result and self.chance(0.3)]
+        self.pool += [*filter(Value.is_well_behaved, inside), result]
+        return result
+
+    def _disturb(self, x):
+        if x.dtype != np.float32 or x.size == 1:
+            return x
+        return (x * (1 + ROUNDING * self.random.uniform(-1, 1, x.shape))).astype(np.float32)
+
+    def _made(self, value):
+        self.made.append(value)
+        return value
+
+    def _name(self, prefix):
+        self._serial += 1
+        return f"{prefix}{self._serial}"

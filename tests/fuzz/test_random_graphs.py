@@ -1,0 +1,57 @@
+"""Random graphs against the CPU provider. KILN_FUZZ_SEEDS=1000-2000, or one number, chooses other seeds."""
+
+import os
+
+import numpy as np
+import onnx
+import pytest
+from cases import random_case, shrink
+from drafting import RUNS
+
+
+def seeds():
+    if chosen := os.environ.get("KILN_FUZZ_SEEDS"):
+        ends = [int(end) for end in chosen.split("-")]
+        return range(ends[0], ends[-1] + 1)
+    return [pytest.param(seed, marks=[pytest.mark.full] if seed >= 150 else []) for seed in range(2000)]
+
+
+@pytest.mark.parametrize("seed", seeds())
+def test_random_graph(seed, tmp_path):
+    case = random_case(seed)
+    if failure := case.failure():
+        case, failure = shrink(case, failure)
+        onnx.save(case.model(case.is_half), tmp_path / "model.onnx")
+        for run in range(RUNS):
+            np.savez(tmp_path / f"feeds{run}.npz", **case.feeds(run, case.is_half))
+        pytest.fail(f"{str(failure)[:1500]}\nShrunk, and saved in {tmp_path}:\n{case.describe()}", pytrace=False)
+
+
+def test_a_seed_always_gives_the_same_case():
+    assert random_case(7).model(False) == random_case(7).model(False)
+
+
+def test_shrinking_finds_the_node_at_fault():
+    def planted(case):
+        return AssertionError() if any(node.op_type == "Transpose" for node in case.nodes) else None
+
+    case = next(case for case in map(random_case, range(200)) if len(case.nodes) > 15 and planted(case))
+    small, _ = shrink(case, planted(case), planted)
+    assert [node.op_type for node in small.nodes] == ["Transpose"]
+
+
+def test_a_wrong_element_is_noticed(monkeypatch):
+    import cases
+
+    class Spoiled:
+        def __init__(self, model, **_):
+            self.session = cases.cpu_session(model)
+
+        def run(self, names, feeds):
+            first, *others = self.session.run(names, feeds)
+            first.flat[first.size // 2] += 0.1 * np.abs(first).max()
+            return [first, *others]
+
+    monkeypatch.setattr(cases, "kiln_session", Spoiled)
+    case = random_case(3).pruned(is_half=False)
+    assert isinstance(case.failure(), AssertionError)
