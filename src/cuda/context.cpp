@@ -11,16 +11,16 @@ namespace {
 
 struct Registry {
   std::mutex mutex;
-  std::map<CUcontext, std::weak_ptr<Context>> contexts;
+  std::map<CUcontext, std::weak_ptr<GpuContext>> contexts;
 };
 
 // With `retained`, takes over one reference to the primary context.
-std::shared_ptr<Context> share(const Device& device, CUcontext handle, bool retained) {
+std::shared_ptr<GpuContext> share(const Device& device, CUcontext handle, bool retained) {
   static Registry registry;
-  auto made = std::make_shared<Context>(device, handle, retained);
+  auto made = std::make_shared<GpuContext>(device, handle, retained);
   const std::lock_guard lock(registry.mutex);
   std::erase_if(registry.contexts, [](const auto& entry) { return entry.second.expired(); });
-  std::weak_ptr<Context>& known = registry.contexts[handle];
+  std::weak_ptr<GpuContext>& known = registry.contexts[handle];
   if (auto existing = known.lock()) return existing;
   known = made;
   return made;
@@ -28,12 +28,12 @@ std::shared_ptr<Context> share(const Device& device, CUcontext handle, bool reta
 
 // The app may release a primary context before Kiln is done with it, so Kiln takes its own reference. Asking for one
 // that is not active would create it.
-std::shared_ptr<Context> adopt(const Device& device, CUcontext handle) {
+std::shared_ptr<GpuContext> adopt(const Device& device, CUcontext handle) {
   unsigned flags = 0;
   int active = 0;
   const auto get_state = driver().cuDevicePrimaryCtxGetState;
   if (get_state && get_state(device.handle, &flags, &active) == CUDA_SUCCESS && active != 0) {
-    std::shared_ptr<Context> primary = Context::primary(device);
+    std::shared_ptr<GpuContext> primary = GpuContext::primary(device);
     if (primary->handle() == handle) return primary;
   }
   return share(device, handle, false);
@@ -48,13 +48,13 @@ CUdevice device_of(CUcontext context) {
 
 }  // namespace
 
-std::shared_ptr<Context> Context::primary(const Device& device) {
+std::shared_ptr<GpuContext> GpuContext::primary(const Device& device) {
   CUcontext handle = nullptr;
   KILN_CUDA(cuDevicePrimaryCtxRetain, &handle, device.handle);
   return share(device, handle, true);
 }
 
-std::shared_ptr<Context> Context::bind(const Device& device, CUstream user_stream) {
+std::shared_ptr<GpuContext> GpuContext::bind(const Device& device, CUstream user_stream) {
   // The default streams have no context of their own.
   if (user_stream && user_stream != CU_STREAM_LEGACY && user_stream != CU_STREAM_PER_THREAD) {
     CUcontext handle = nullptr;
@@ -70,7 +70,7 @@ std::shared_ptr<Context> Context::bind(const Device& device, CUstream user_strea
   return current && device_of(current) == device.handle ? adopt(device, current) : primary(device);
 }
 
-Context::~Context() {
+GpuContext::~GpuContext() {
   if (retained_) driver().cuDevicePrimaryCtxRelease(device_.handle);
 }
 

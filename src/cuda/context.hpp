@@ -8,18 +8,18 @@
 namespace kiln {
 
 // A CUDA context that Kiln works in. There is one object for each context, for as long as someone holds it.
-class Context {
+class GpuContext {
  public:
   // The context of `user_stream` if there is one, else the thread's current one if that is on `device`, else the
   // device's primary context. Throws if the stream is on another device.
-  static std::shared_ptr<Context> bind(const Device& device, CUstream user_stream = nullptr);
-  static std::shared_ptr<Context> primary(const Device& device);
+  static std::shared_ptr<GpuContext> bind(const Device& device, CUstream user_stream = nullptr);
+  static std::shared_ptr<GpuContext> primary(const Device& device);
 
-  Context(const Device& device, CUcontext handle, bool retained)
+  GpuContext(const Device& device, CUcontext handle, bool retained)
       : device_(device), handle_(handle), retained_(retained) {}
-  ~Context();
-  Context(const Context&) = delete;
-  Context& operator=(const Context&) = delete;
+  ~GpuContext();
+  GpuContext(const GpuContext&) = delete;
+  GpuContext& operator=(const GpuContext&) = delete;
 
   CUcontext handle() const { return handle_; }
   const Device& device() const { return device_; }
@@ -35,7 +35,7 @@ class Context {
 class ContextScope {
  public:
   explicit ContextScope(CUcontext context);
-  explicit ContextScope(const Context& context) : ContextScope(context.handle()) {}
+  explicit ContextScope(const GpuContext& context) : ContextScope(context.handle()) {}
   ~ContextScope();
   ContextScope(const ContextScope&) = delete;
   ContextScope& operator=(const ContextScope&) = delete;

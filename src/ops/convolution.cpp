@@ -42,7 +42,7 @@ Operand with_channels(Context& c, const Operand& x, const Dim& channels) {
 
 Operand convolve(Context& c, const Operand& x, const Operand& weights) {
   const std::vector<int64_t> kernel = kernel_of(c, weights);
-  const Window window(c, kernel, spatial_sizes(c, x));
+  const SlidingWindow window(c, kernel, spatial_sizes(c, x));
   const int64_t groups = groups_of(c);
   const Dim filters = per_group(c, weights.shape[0], groups) * groups;
   const Operand image = with_channels(c, x, weights.shape[1] * groups);
@@ -78,8 +78,8 @@ void lower_nhwc_conv(Context& c) {
 }
 
 // Here `input` and `output` are those of the transposed convolution, and the pads crop its output.
-Window transposed_window(Context& c, const Operand& x, const Operand& weights) {
-  Window window(c, kernel_of(c, weights));
+SlidingWindow transposed_window(Context& c, const Operand& x, const Operand& weights) {
+  SlidingWindow window(c, kernel_of(c, weights));
   window.input = spatial_sizes(c, x);
   const size_t rank = window.kernel.size();
   const std::vector<int64_t> extra = c.integers("output_padding", std::vector<int64_t>(rank, 0));
@@ -107,7 +107,7 @@ Window transposed_window(Context& c, const Operand& x, const Operand& weights) {
 // and all phases together are one with that many times the filters, whose channels are then spread out in space.
 void lower_conv_transpose(Context& c) {
   const Operand weights = c.input(1);
-  const Window window = transposed_window(c, c.input(0), weights);
+  const SlidingWindow window = transposed_window(c, c.input(0), weights);
   const int64_t groups = groups_of(c);
   const Dim inputs = per_group(c, weights.shape[0], groups);
   const Dim outputs = weights.shape[1];
@@ -180,7 +180,7 @@ void lower_causal_conv(Context& c) {
 void lower_col2im(Context& c) {
   Shape image = c.host_dims(c.input(1));
   for (Dim& size : image) size = c.size(size, "an image size");
-  const Window window(c, c.fixed_integers(c.input(2)), image);
+  const SlidingWindow window(c, c.fixed_integers(c.input(2)), image);
   const Shape kernel = shape_of(window.kernel);
   const Dim batch = c.input(0, 3).shape[0];
   const Dim channels = floor_div(c.input(0).shape[1], product(kernel));

@@ -23,7 +23,7 @@ class Pool {
   }
 
   Operand x;
-  Window window;
+  SlidingWindow window;
 
  private:
   Context& c_;
@@ -57,7 +57,7 @@ void lower_max_pool(Context& c) {
 }
 
 // The number of taps that lie in the input or, with `padding`, in the padded input.
-Dim tap_count(const Window& window, const Index& position, bool padding, bool overhangs) {
+Dim tap_count(const SlidingWindow& window, const Index& position, bool padding, bool overhangs) {
   const Index first = window.source(position, Index(position.size(), 0));
   Dim count = 1;
   for (int axis = 0; axis < window.rank(); ++axis) {

@@ -109,7 +109,7 @@ void lower_affine_grid(Context& c) {
 void lower_deform_conv(Context& c) {
   const Operand x = c.input(0);
   const Operand weights = c.input(1);
-  const Window window(c, kernel_of(c, weights), image_sizes(c, x));
+  const SlidingWindow window(c, kernel_of(c, weights), image_sizes(c, x));
   const int64_t groups = groups_of(c);
   const int64_t offset_groups = groups_of(c, "offset_group");
   const Shape kernel = shape_of(window.kernel);

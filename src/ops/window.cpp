@@ -4,7 +4,7 @@
 
 namespace kiln {
 
-Window::Window(const Context& c, std::vector<int64_t> kernel_sizes) : kernel(std::move(kernel_sizes)) {
+SlidingWindow::SlidingWindow(const Context& c, std::vector<int64_t> kernel_sizes) : kernel(std::move(kernel_sizes)) {
   const auto per_axis = [&](std::string_view name, size_t count, int64_t fallback) {
     std::vector<int64_t> values = c.integers(name, std::vector<int64_t>(count, fallback));
     if (values.size() != count) c.reject("{} has {} entries instead of {}", name, values.size(), count);
@@ -23,8 +23,8 @@ Window::Window(const Context& c, std::vector<int64_t> kernel_sizes) : kernel(std
   after = part(pads, rank());
 }
 
-Window::Window(Context& c, std::vector<int64_t> kernel_sizes, const Shape& input_sizes)
-    : Window(static_cast<const Context&>(c), std::move(kernel_sizes)) {
+SlidingWindow::SlidingWindow(Context& c, std::vector<int64_t> kernel_sizes, const Shape& input_sizes)
+    : SlidingWindow(static_cast<const Context&>(c), std::move(kernel_sizes)) {
   input = input_sizes;
   if (std::ssize(input) != rank()) c.reject("the kernel has {} axes and the input {}", rank(), input.size());
   const std::string auto_pad = c.text("auto_pad");
@@ -48,7 +48,7 @@ Window::Window(Context& c, std::vector<int64_t> kernel_sizes, const Shape& input
   }
 }
 
-Index Window::source(const Index& position, const Index& tap) const {
+Index SlidingWindow::source(const Index& position, const Index& tap) const {
   Index at;
   for (int axis = 0; axis < rank(); ++axis) {
     at.push_back(position[axis] * strides[axis] + tap[axis] * dilations[axis] - before[axis]);
@@ -56,7 +56,7 @@ Index Window::source(const Index& position, const Index& tap) const {
   return at;
 }
 
-Expr Window::is_inside(const Index& source) const {
+Expr SlidingWindow::is_inside(const Index& source) const {
   Expr inside = truth(true);
   for (int axis = 0; axis < rank(); ++axis) inside = inside & in_range(source[axis], input[axis]);
   return inside;

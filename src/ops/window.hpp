@@ -8,11 +8,11 @@
 namespace kiln {
 
 // How the window of a convolution or a pool slides over the spatial axes.
-struct Window {
+struct SlidingWindow {
   // Reads strides, dilations and explicit pads from the node.
-  Window(const Context& c, std::vector<int64_t> kernel_sizes);
+  SlidingWindow(const Context& c, std::vector<int64_t> kernel_sizes);
   // Also applies auto_pad and ceil_mode, to find the output's sizes.
-  Window(Context& c, std::vector<int64_t> kernel_sizes, const Shape& input_sizes);
+  SlidingWindow(Context& c, std::vector<int64_t> kernel_sizes, const Shape& input_sizes);
 
   int rank() const { return static_cast<int>(kernel.size()); }
   int64_t span(int axis) const { return (kernel[axis] - 1) * dilations[axis] + 1; }

@@ -92,7 +92,7 @@ void Allocator::release(void* block) {
 
 Allocator::Source Allocator::borrow_source(CUstream stream) {
   if (device_ == nullptr) return sources_.front();
-  const auto gpu = Gpu::of(Context::bind(*device_, stream));
+  const auto gpu = Gpu::of(GpuContext::bind(*device_, stream));
   const std::scoped_lock lock(mutex_);
   auto source = std::ranges::find(sources_, gpu, &Source::gpu);
   if (source == sources_.end()) {

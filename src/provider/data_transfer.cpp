@@ -51,7 +51,7 @@ std::shared_ptr<Gpu> gpu_for(const OrtValue* source, const OrtValue* destination
   }
   const Device* const device = kiln_device_of(ort_ep().Value_GetMemoryDevice(ours));
   KILN_ASSERT(device != nullptr);
-  return Gpu::of(Context::bind(*device, stream));
+  return Gpu::of(GpuContext::bind(*device, stream));
 }
 
 // Copies tensors that share a stream and a GPU.

@@ -58,7 +58,7 @@ class Factory : public OrtEpFactory {
   std::vector<OrtOwned<OrtHardwareDevice>> advertised_;
   std::vector<OrtOwned<OrtMemoryInfo>> memory_infos_;
   std::mutex mutex_;
-  std::set<std::shared_ptr<Context>> primary_contexts_;  // making one anew would slow every session's start
+  std::set<std::shared_ptr<GpuContext>> primary_contexts_;  // making one anew would slow every session's start
 };
 
 Factory::Factory(std::string name, const OrtLogger* logger) : OrtEpFactory{}, name_(std::move(name)), logger_(logger) {
@@ -103,7 +103,7 @@ Factory::Factory(std::string name, const OrtLogger* logger) : OrtEpFactory{}, na
   CreateSyncStreamForDevice = [](OrtEpFactory*, const OrtMemoryDevice* memory, const OrtKeyValuePairs*,
                                  OrtSyncStreamImpl** out) noexcept {
     return guarded([&] {
-      const auto gpu = Gpu::of(Context::bind(device_of(memory)));
+      const auto gpu = Gpu::of(GpuContext::bind(device_of(memory)));
       *out = make_sync_stream(gpu, gpu->make_queue(true));
     });
   };

@@ -9,7 +9,7 @@ namespace {
 
 struct GpuList {
   std::mutex mutex;
-  std::vector<std::pair<const Context*, std::weak_ptr<Gpu>>> entries;
+  std::vector<std::pair<const GpuContext*, std::weak_ptr<Gpu>>> entries;
 };
 
 // Never destroyed: a host may release sessions from its own static destructors.
@@ -45,7 +45,7 @@ void add_living(std::vector<std::pair<Key, std::weak_ptr<Object>>>& entries, Key
   entries.emplace_back(key, object);
 }
 
-std::shared_ptr<void> obtain_region(const Context& context, Place place, int64_t bytes) {
+std::shared_ptr<void> obtain_region(const GpuContext& context, Place place, int64_t bytes) {
   const ContextScope scope(context);
   const RelaxedCaptureScope relaxed;
   if (place == Place::Device) {
@@ -58,8 +58,8 @@ std::shared_ptr<void> obtain_region(const Context& context, Place place, int64_t
 
 }  // namespace
 
-std::shared_ptr<Gpu> Gpu::of(std::shared_ptr<Context> context) {
-  const Context* const key = context.get();
+std::shared_ptr<Gpu> Gpu::of(std::shared_ptr<GpuContext> context) {
+  const GpuContext* const key = context.get();
   const std::scoped_lock lock(gpu_list().mutex);
   auto gpu = find_living(gpu_list().entries, key);
   if (!gpu) add_living(gpu_list().entries, key, gpu = std::make_shared<Gpu>(std::move(context)));
@@ -71,7 +71,7 @@ std::vector<std::shared_ptr<Gpu>> Gpu::all() {
   return living(gpu_list().entries);
 }
 
-Gpu::Gpu(std::shared_ptr<Context> context) : context_(std::move(context)) {
+Gpu::Gpu(std::shared_ptr<GpuContext> context) : context_(std::move(context)) {
   device_arena_ = private_arena(Place::Device, {});
   pinned_arena_ = private_arena(Place::Pinned, {});
 }

@@ -16,13 +16,13 @@ namespace kiln::provider {
 // on those, and staging memory. Every method may be called from many threads at once, with any context current.
 class Gpu {
  public:
-  static std::shared_ptr<Gpu> of(std::shared_ptr<Context> context);
+  static std::shared_ptr<Gpu> of(std::shared_ptr<GpuContext> context);
   static std::vector<std::shared_ptr<Gpu>> all();
 
-  explicit Gpu(std::shared_ptr<Context> context);
+  explicit Gpu(std::shared_ptr<GpuContext> context);
   ~Gpu();
 
-  const std::shared_ptr<Context>& context() const { return context_; }
+  const std::shared_ptr<GpuContext>& context() const { return context_; }
 
   std::shared_ptr<WorkQueue> make_queue(bool exposed);
   std::shared_ptr<WorkQueue> adopt_queue(CUstream stream);
@@ -48,7 +48,7 @@ class Gpu {
   std::vector<std::shared_ptr<WorkQueue>> queues() const;
   std::optional<Work> last_use(const void* address) const;
 
-  std::shared_ptr<Context> context_;
+  std::shared_ptr<GpuContext> context_;
   mutable std::mutex mutex_;
   std::vector<std::pair<CUstream, std::weak_ptr<WorkQueue>>> queues_;
   std::vector<std::weak_ptr<Arena>> arenas_;

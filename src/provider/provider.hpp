@@ -14,7 +14,7 @@ class Provider : public OrtEp {
   // `config` has all the session's config entries. The provider's own start with "ep.<name in lower case>.".
   Provider(std::string name, const Device& device, const KeyValues& config, const OrtLogger* logger);
 
-  const std::shared_ptr<Context>& context() const { return session_->gpu()->context(); }
+  const std::shared_ptr<GpuContext>& context() const { return session_->gpu()->context(); }
 
  private:
   // Runs an entry from the host, and hands over what was logged meanwhile.

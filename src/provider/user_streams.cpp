@@ -11,8 +11,8 @@ namespace {
 // No system maps its first pages, so a smaller number is a count or an index that was mistaken for an address.
 constexpr uintptr_t lowest_address = 0x10000;
 
-std::shared_ptr<Context> context_of(const Device& device, CUstream stream, const std::string& role) {
-  if (stream == CU_STREAM_LEGACY) return Context::bind(device);
+std::shared_ptr<GpuContext> context_of(const Device& device, CUstream stream, const std::string& role) {
+  if (stream == CU_STREAM_LEGACY) return GpuContext::bind(device);
   if (stream == CU_STREAM_PER_THREAD) {
     fail(ErrorKind::InvalidArgument, "{} is the per-thread stream, but a session's work must be on one stream", role);
   }
@@ -20,7 +20,7 @@ std::shared_ptr<Context> context_of(const Device& device, CUstream stream, const
     fail(ErrorKind::InvalidArgument, "{} is {}, which is not a stream's handle", role, device_address(stream));
   }
   try {
-    return Context::bind(device, stream);
+    return GpuContext::bind(device, stream);
   } catch (const Error& error) {
     fail(ErrorKind::InvalidArgument, "{} is not a usable stream: {}", role, error.what());
   }
@@ -28,9 +28,9 @@ std::shared_ptr<Context> context_of(const Device& device, CUstream stream, const
 
 }  // namespace
 
-std::shared_ptr<Context> bind_user_streams(const Device& device, Options& options) {
+std::shared_ptr<GpuContext> bind_user_streams(const Device& device, Options& options) {
   EngineOptions& engine = options.engine;
-  std::shared_ptr<Context> context;
+  std::shared_ptr<GpuContext> context;
   if (engine.user_stream != nullptr) context = context_of(device, engine.user_stream, "user_compute_stream");
 
   if (options.aux_stream_array != 0) {
@@ -58,7 +58,7 @@ std::shared_ptr<Context> bind_user_streams(const Device& device, Options& option
     }
     context = its_context;
   }
-  return context ? context : Context::bind(device);
+  return context ? context : GpuContext::bind(device);
 }
 
 }  // namespace kiln::provider

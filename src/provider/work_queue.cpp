@@ -7,13 +7,14 @@
 
 namespace kiln::provider {
 
-WorkQueue::WorkQueue(std::shared_ptr<Context> context, bool exposed) : context_(std::move(context)), exposed_(exposed) {
+WorkQueue::WorkQueue(std::shared_ptr<GpuContext> context, bool exposed)
+    : context_(std::move(context)), exposed_(exposed) {
   const ContextScope scope(*context_);
   owned_ = make_stream();
   stream_ = owned_.get();
 }
 
-WorkQueue::WorkQueue(std::shared_ptr<Context> context, CUstream stream)
+WorkQueue::WorkQueue(std::shared_ptr<GpuContext> context, CUstream stream)
     : context_(std::move(context)), stream_(stream) {}
 
 WorkQueue::~WorkQueue() {

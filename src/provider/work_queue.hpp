@@ -16,13 +16,13 @@ namespace kiln::provider {
 class WorkQueue {
  public:
   // Makes a stream. If it is `exposed`, the app may queue work of its own there, or capture it.
-  WorkQueue(std::shared_ptr<Context> context, bool exposed);
+  WorkQueue(std::shared_ptr<GpuContext> context, bool exposed);
   // Uses someone else's stream, which must outlive this.
-  WorkQueue(std::shared_ptr<Context> context, CUstream stream);
+  WorkQueue(std::shared_ptr<GpuContext> context, CUstream stream);
   ~WorkQueue();
 
   CUstream stream() const { return stream_; }
-  const Context& context() const { return *context_; }
+  const GpuContext& context() const { return *context_; }
   const Timeline* timeline() const { return timeline_.get(); }
   bool is_exposed() const { return exposed_; }
   bool is_capturing() const;
@@ -42,7 +42,7 @@ class WorkQueue {
   void poll();
 
  private:
-  std::shared_ptr<Context> context_;
+  std::shared_ptr<GpuContext> context_;
   Stream owned_;
   CUstream stream_ = nullptr;
   bool exposed_ = true;

@@ -9,7 +9,7 @@ namespace kiln {
 
 class Engine::Implementation {
  public:
-  Implementation(const Model& model, const std::shared_ptr<Context>& context, EngineOptions options)
+  Implementation(const Model& model, const std::shared_ptr<GpuContext>& context, EngineOptions options)
       : services(context, std::move(options)),
         trace(services.options.profile_file.empty() ? nullptr : Trace::open(services.options.profile_file)),
         profiling(trace != nullptr),
@@ -41,7 +41,7 @@ class Engine::Implementation {
   ProfileListener listener;
 };
 
-Engine::Engine(const Model& model, std::shared_ptr<Context> context, EngineOptions options) {
+Engine::Engine(const Model& model, std::shared_ptr<GpuContext> context, EngineOptions options) {
   const Stopwatch watch;
   const ContextScope scope(*context);
   const RelaxedCaptureScope relaxed;

@@ -74,7 +74,7 @@ struct KernelEvent {
 class Engine {
  public:
   // The model's initializers need to live only until this returns.
-  Engine(const Model& model, std::shared_ptr<Context> context, EngineOptions options);
+  Engine(const Model& model, std::shared_ptr<GpuContext> context, EngineOptions options);
   ~Engine();
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;

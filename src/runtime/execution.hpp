@@ -20,7 +20,7 @@ struct Replay {
   Replay(Variant& owner, ProgramPtr program, Services& services);
 
   Variant& variant;
-  Binding binding;
+  BoundProgram binding;
   std::deque<StageLauncher> launchers;
   bool pinned = false;  // one that is not follows new shapes
 

@@ -28,7 +28,7 @@ class MemoryHolder {
 // memory back.
 class ContextMemory {
  public:
-  explicit ContextMemory(const Context& context) : context_(context) {}
+  explicit ContextMemory(const GpuContext& context) : context_(context) {}
   ~ContextMemory();
 
   // The memory may be used in the order of `stream`, and must be idle when it is destroyed. When there is too little,
@@ -45,7 +45,7 @@ class ContextMemory {
   void create_pool();
   void watch();
 
-  const Context& context_;
+  const GpuContext& context_;
   std::once_flag pool_created_;
   Owned<CUmemoryPool> pool_;
   std::atomic<bool> has_pool_ = false;

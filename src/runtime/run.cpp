@@ -389,7 +389,7 @@ void Run::bind_outputs(Replay& replay, int stage) {
 
 void Run::bind_scratch(Replay& replay, int stage) {
   Execution& execution = *execution_;
-  Binding& binding = replay.binding;
+  BoundProgram& binding = replay.binding;
   Block& scratch = block_at(execution.memory.scratch, stage);
   Block& counters = block_at(execution.memory.counters, stage);
   const int64_t limit = services_.options.max_workspace_bytes;

@@ -47,9 +47,9 @@ std::string next_dump_prefix(const std::string& folder) {
 
 }  // namespace
 
-std::shared_ptr<SharedState> SharedState::of(const std::shared_ptr<Context>& context) {
+std::shared_ptr<SharedState> SharedState::of(const std::shared_ptr<GpuContext>& context) {
   static std::mutex mutex;
-  static std::map<const Context*, std::weak_ptr<SharedState>> states;
+  static std::map<const GpuContext*, std::weak_ptr<SharedState>> states;
   const std::lock_guard lock(mutex);
   std::erase_if(states, [](const auto& entry) { return entry.second.expired(); });
   std::shared_ptr<SharedState> state = states[context.get()].lock();
@@ -63,7 +63,7 @@ WorkStream::WorkStream(const Services& services)
 
 WorkStream::~WorkStream() { driver().cuStreamSynchronize(stream_); }
 
-Services::Services(const std::shared_ptr<Context>& context, EngineOptions engine_options)
+Services::Services(const std::shared_ptr<GpuContext>& context, EngineOptions engine_options)
     : options(with_defaults(std::move(engine_options), context->device())),
       target(limited_target(context->device(), options.target_sm, options.max_shared_bytes)),
       driver_key(Fingerprint::of(

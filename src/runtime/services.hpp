@@ -17,10 +17,10 @@ namespace kiln {
 
 // What the engines of one context share.
 struct SharedState {
-  static std::shared_ptr<SharedState> of(const std::shared_ptr<Context>& context);
-  explicit SharedState(std::shared_ptr<Context> owner) : context(std::move(owner)), memory(*context) {}
+  static std::shared_ptr<SharedState> of(const std::shared_ptr<GpuContext>& context);
+  explicit SharedState(std::shared_ptr<GpuContext> owner) : context(std::move(owner)), memory(*context) {}
 
-  std::shared_ptr<Context> context;
+  std::shared_ptr<GpuContext> context;
   ContextMemory memory;
   KernelStore kernels;
   WeightStore weights;
@@ -60,10 +60,10 @@ struct Turns {
 
 // What all parts of one engine use.
 struct Services {
-  Services(const std::shared_ptr<Context>& context, EngineOptions engine_options);
+  Services(const std::shared_ptr<GpuContext>& context, EngineOptions engine_options);
   ~Services();
 
-  const Context& context() const { return *shared->context; }
+  const GpuContext& context() const { return *shared->context; }
   const Logger& logger() const { return options.logger; }
   bool may_create_streams() const { return !options.user_stream || options.user_aux_streams.empty(); }
 

@@ -13,7 +13,7 @@ constexpr int kIdleStamps = 6;
 
 }  // namespace
 
-std::vector<int> add_calls(KernelGraph& graph, const Binding& binding, int stage, bool dependent_launch) {
+std::vector<int> add_calls(KernelGraph& graph, const BoundProgram& binding, int stage, bool dependent_launch) {
   const Program::Section& section = binding.program().sections[stage];
   bool in_one_line = section.lanes.count == 1;
   // A skipped call would break the chain of waits that the lanes rely on.
@@ -35,7 +35,7 @@ std::vector<int> add_calls(KernelGraph& graph, const Binding& binding, int stage
   return nodes;
 }
 
-StageLauncher::StageLauncher(Binding& binding, int stage, Services& services)
+StageLauncher::StageLauncher(BoundProgram& binding, int stage, Services& services)
     : binding_(binding),
       stage_(stage),
       section_(binding.program().sections[stage]),

@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "runtime/binding.hpp"
+#include "runtime/bound_program.hpp"
 #include "runtime/engine.hpp"
 #include "runtime/instruments.hpp"
 #include "runtime/memory.hpp"
@@ -13,7 +13,7 @@ namespace kiln {
 // Queues one stage of a binding, run after run: by plain launches at first, and then as a CUDA graph that it patches.
 class StageLauncher {
  public:
-  StageLauncher(Binding& binding, int stage, Services& services);
+  StageLauncher(BoundProgram& binding, int stage, Services& services);
 
   void launch(CUstream stream, bool capturing);
   // Runs the kernels one at a time, waits, and adds their times to `events`.
@@ -28,7 +28,7 @@ class StageLauncher {
   void launch_plainly(CUstream stream);
   void launch_on_aux_streams(CUstream stream);
 
-  Binding& binding_;
+  BoundProgram& binding_;
   int stage_;
   const Program::Section& section_;
   Services& services_;
@@ -44,6 +44,6 @@ class StageLauncher {
 };
 
 // Adds a stage's calls to an empty graph, with its lanes as parallel branches, and gives each call's node or -1.
-std::vector<int> add_calls(KernelGraph& graph, const Binding& binding, int stage, bool dependent_launch);
+std::vector<int> add_calls(KernelGraph& graph, const BoundProgram& binding, int stage, bool dependent_launch);
 
 }  // namespace kiln

@@ -94,9 +94,9 @@ class Bench::Trial {
       : bench_(bench), step_(step), candidates_(candidates), stream_(bench.stream_.get()) {
     describe_tensors(whole, symbols);
     for (const Candidate& candidate : candidates) {
-      bindings_.push_back(candidate.failure.empty() ? std::make_unique<Binding>(candidate.program) : nullptr);
+      bindings_.push_back(candidate.failure.empty() ? std::make_unique<BoundProgram>(candidate.program) : nullptr);
       if (!bindings_.back()) continue;
-      Binding& binding = *bindings_.back();
+      BoundProgram& binding = *bindings_.back();
       binding.resize(0, symbols);
       scratch_bytes_ = std::max(scratch_bytes_, binding.scratch_bytes(0));
       counter_bytes_ = std::max(counter_bytes_, binding.counter_bytes(0));
@@ -187,7 +187,7 @@ class Bench::Trial {
   }
 
   void for_each_call(size_t number, int copy, const std::function<void(const KernelCall&)>& use) {
-    Binding& binding = *bindings_[number];
+    BoundProgram& binding = *bindings_[number];
     const Program& program = binding.program();
     binding.place(0, base_, base_ + scratch_bytes_);
     for (const BufferId id : program.inputs)
@@ -287,7 +287,7 @@ class Bench::Trial {
   const Step& step_;
   std::span<Candidate> candidates_;
   CUstream stream_;
-  std::vector<std::unique_ptr<Binding>> bindings_;
+  std::vector<std::unique_ptr<BoundProgram>> bindings_;
   std::vector<Operand> tensors_;
   int64_t scratch_bytes_ = 0;
   int64_t counter_bytes_ = 0;
@@ -353,9 +353,9 @@ double Bench::microseconds_of(const KernelGraph& graph, bool flush) {
 }
 
 std::vector<double> Bench::race(std::span<const ProgramPtr> programs, std::span<const int64_t> symbols) {
-  std::deque<Binding> bindings(programs.begin(), programs.end());
+  std::deque<BoundProgram> bindings(programs.begin(), programs.end());
   int64_t scratch_bytes = 0;
-  for (Binding& binding : bindings) {
+  for (BoundProgram& binding : bindings) {
     binding.resize(0, symbols);
     scratch_bytes = std::max(scratch_bytes, binding.scratch_bytes(0));
   }
@@ -372,7 +372,7 @@ std::vector<double> Bench::race(std::span<const ProgramPtr> programs, std::span<
 
   std::vector<KernelGraph> graphs(programs.size());
   for (size_t number = 0; number < programs.size(); ++number) {
-    Binding& binding = bindings[number];
+    BoundProgram& binding = bindings[number];
     binding.place(0, base, base + scratch_bytes);
     for (const auto& [id, offset] : offsets) binding.set_address(id, base + offset);
     for (const BufferId id : program.weights)

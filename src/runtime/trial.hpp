@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/binding.hpp"
+#include "runtime/bound_program.hpp"
 #include "runtime/instruments.hpp"
 #include "runtime/services.hpp"
 

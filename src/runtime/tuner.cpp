@@ -45,7 +45,12 @@ class Tuner {
   }
 
  private:
-  Fingerprint cache_key(const Step& step) const { return services_.compiler_key.then(step.problem); }
+  // A problem with free sizes is tuned for the ones at hand.
+  Fingerprint cache_key(const Step& step) const {
+    Fingerprint key = services_.compiler_key.then(step.problem);
+    for (const auto& [id, type] : step.results) key = key.then(task_.untuned.buffers[id].bytes.evaluate(task_.symbols));
+    return key;
+  }
 
   void adopt(const Step& step, const std::string& tactic) {
     if (tactic != step.tactic) tuning_.tactics[step.problem] = tactic;

@@ -6,7 +6,7 @@
 #include "base/error.hpp"
 #include "base/integer.hpp"
 #include "base/parallel.hpp"
-#include "runtime/binding.hpp"
+#include "runtime/bound_program.hpp"
 #include "runtime/services.hpp"
 
 namespace kiln {
@@ -141,7 +141,7 @@ class WeightMaker {
     }
     program_ = std::make_shared<Program>(std::move(plan), std::move(kernels));
     const Program::Section& section = program_->sections[0];
-    Binding binding(program_);
+    BoundProgram binding(program_);
     binding.resize(0, {});
     temporary_ = services_.allocator.allocate(binding.scratch_bytes(0) + binding.counter_bytes(0), stream_.get());
     const CUdeviceptr counters = temporary_.address() + binding.scratch_bytes(0);

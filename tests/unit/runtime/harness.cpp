@@ -8,12 +8,12 @@
 namespace kiln::testing {
 namespace {
 
-std::shared_ptr<Context> first_context() {
+std::shared_ptr<GpuContext> first_context() {
   std::string reason;
   if (environment_variable("KILN_SIMULATE").empty() && !open_library("libcuda.so.1", reason))
     setenv("KILN_SIMULATE", "sm_90", 1);
   if (devices().usable.empty()) throw Error(ErrorKind::Driver, devices().why_none);
-  return Context::primary(devices().usable.front());
+  return GpuContext::primary(devices().usable.front());
 }
 
 std::vector<double> product(const std::vector<double>& a, const Tensor& weights) {
@@ -86,7 +86,7 @@ Tensor Network::reference(const Tensor& x) const {
   return tensor(DType::F32, x.shape, y);
 }
 
-Caller::Caller(const Context& context) : context_(context) {
+Caller::Caller(const GpuContext& context) : context_(context) {
   const ContextScope scope(context_);
   stream_ = make_stream();
 }

@@ -62,7 +62,7 @@ Function* hook(const char* name) {
 // One caller's stream and tensors. Its memory is reused from run to run.
 class Caller : public OutputAllocator {
  public:
-  explicit Caller(const Context& context);
+  explicit Caller(const GpuContext& context);
   virtual ~Caller();
 
   std::vector<Tensor> run(Engine& engine, const std::vector<Tensor>& inputs);
@@ -88,7 +88,7 @@ class Caller : public OutputAllocator {
   };
   void reserve(Slot& slot, Tensor description) const;
 
-  const Context& context_;
+  const GpuContext& context_;
   Stream stream_;
   std::vector<Slot> input_slots_;
   std::vector<Slot> output_slots_;
@@ -103,7 +103,7 @@ class EngineTest : public ::testing::Test {
   Engine make(const Model& model) const { return {model, context, options}; }
   std::vector<std::string> warnings();
 
-  std::shared_ptr<Context> context;
+  std::shared_ptr<GpuContext> context;
   Caller caller;
   std::string folder;     // empty at the start, and removed at the end
   EngineOptions options;  // strict precision, no specialising and no cache

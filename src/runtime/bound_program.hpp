@@ -10,11 +10,11 @@
 namespace kiln {
 
 // The concrete sizes and addresses of a program, and the calls that they give. It notes which calls a change affects.
-class Binding {
+class BoundProgram {
  public:
-  explicit Binding(ProgramPtr program);
-  Binding(const Binding&) = delete;
-  Binding& operator=(const Binding&) = delete;
+  explicit BoundProgram(ProgramPtr program);
+  BoundProgram(const BoundProgram&) = delete;
+  BoundProgram& operator=(const BoundProgram&) = delete;
 
   const Program& program() const { return *program_; }
 

@@ -1,4 +1,4 @@
-#include "runtime/binding.hpp"
+#include "runtime/bound_program.hpp"
 
 #include <algorithm>
 #include <limits>
@@ -78,7 +78,7 @@ void encode(CUtensorMap& encoded, const Program::TensorMap& map, std::span<const
 
 }  // namespace
 
-Binding::Binding(ProgramPtr program)
+BoundProgram::BoundProgram(ProgramPtr program)
     : program_(std::move(program)),
       values_(program_->initial_values),
       tensor_maps_(program_->tensor_maps.size()),
@@ -98,7 +98,7 @@ Binding::Binding(ProgramPtr program)
   refreshed_.reserve(calls_.size());
 }
 
-void Binding::resize(int stage, std::span<const int64_t> symbols, int64_t held_bytes, bool tight) {
+void BoundProgram::resize(int stage, std::span<const int64_t> symbols, int64_t held_bytes, bool tight) {
   const Program::Section& section = program_->sections[stage];
   for (const Program::Formula& formula : section.formulas) {
     set(formula.slot, slot_value(formula.dim.evaluate(symbols), formula.is_divisor));
@@ -115,7 +115,7 @@ void Binding::resize(int stage, std::span<const int64_t> symbols, int64_t held_b
   stages_[stage].placed = false;
 }
 
-void Binding::lay_out_scratch(int stage, int64_t held_bytes, bool tight) {
+void BoundProgram::lay_out_scratch(int stage, int64_t held_bytes, bool tight) {
   const Program::Section& section = program_->sections[stage];
   StageState& state = stages_[stage];
   bool fits = state.capacities.size() == section.scratch.size() && state.scratch.bytes <= held_bytes;
@@ -133,7 +133,7 @@ void Binding::lay_out_scratch(int stage, int64_t held_bytes, bool tight) {
   state.scratch = assign_offsets(state.capacities, section.lifetimes);
 }
 
-void Binding::place(int stage, CUdeviceptr scratch, CUdeviceptr counters) {
+void BoundProgram::place(int stage, CUdeviceptr scratch, CUdeviceptr counters) {
   StageState& state = stages_[stage];
   if (state.placed && state.scratch_base == scratch && state.counters_base == counters) return;
   const Program::Section& section = program_->sections[stage];
@@ -147,7 +147,7 @@ void Binding::place(int stage, CUdeviceptr scratch, CUdeviceptr counters) {
   state.counters_base = counters;
 }
 
-void Binding::change(int slot, int64_t value) {
+void BoundProgram::change(int slot, int64_t value) {
   values_[slot] = value;
   for (const int number : program_->users[slot]) {
     if (is_outdated_[number]) continue;
@@ -156,7 +156,7 @@ void Binding::change(int slot, int64_t value) {
   }
 }
 
-std::span<const int> Binding::refresh(int stage) {
+std::span<const int> BoundProgram::refresh(int stage) {
   std::vector<int>& outdated = stages_[stage].outdated;
   if (outdated.empty()) return {};
   for (const int number : outdated) update_call(number);
@@ -166,7 +166,7 @@ std::span<const int> Binding::refresh(int stage) {
   return refreshed_;
 }
 
-void Binding::update_call(int number) {
+void BoundProgram::update_call(int number) {
   const Program::Call& source = program_->calls[number];
   std::array<unsigned, 3>& grid = calls_[number].grid;
   if (std::ranges::any_of(source.grid_slots, [&](int slot) { return values_[slot] <= 0; })) {
