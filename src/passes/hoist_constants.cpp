@@ -10,7 +10,10 @@ Recipes hoist_constants(Graph& graph) {
   for (const ValueId output : graph.outputs) is_constant[output] = false;
 
   Recipes recipes{{.values = graph.values, .faults = graph.faults}, {}};
-  for (Value& value : recipes.graph.values) value.tensor = {};
+  for (Value& value : recipes.graph.values) {
+    value.tensor = {};
+    if (value.kind == ValueKind::Input) value.kind = ValueKind::Computed;  // the recipes' inputs are the sources alone
+  }
   const auto note_source = [&](ValueId id) {
     Value& value = recipes.graph.values[id];
     if (value.kind != ValueKind::Constant) return;
