@@ -64,8 +64,8 @@ double approximately(const Instruction& instruction, Op op, double a, double b) 
     case Op::Sqrt: return cut_to_bits(std::sqrt(a), 24);
     case Op::Rsqrt: return cut_to_bits(1 / std::sqrt(a), !is_double ? 24 : instruction.has(flush) ? 21 : 52);
     case Op::Ex2: return cut_to_bits(std::exp2(a), 24);
-    case Op::Lg2: return cut_to_bits(cut_to_multiple(std::log2(a), 0x1p-24), 24);
-    case Op::Tanh: return std::fabs(a) < 0x1p-12 ? a : cut_to_bits(std::tanh(a) * (1 + 0x1p-13), 13);
+    case Op::Lg2: return cut_to_bits(cut_to_multiple(std::log2(a), 0x1p-23), 24);
+    case Op::Tanh: return std::fabs(a) < 0x1p-12 ? a : cut_to_bits(std::tanh(a) * (1 + 0x1p-13), 12);
     default: {
       // The hardware takes its argument in turns, as an f32, and its error is absolute.
       const double turns = static_cast<float>(a / turn);
