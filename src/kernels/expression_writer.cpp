@@ -27,6 +27,17 @@ bool needs_exact_operands(const Expr& expr) {
          op == Op::Rem || op == Op::Pow || op == Op::Bitcast;
 }
 
+// Whether `factor` is sigmoid(x), or the sigmoid of a positive multiple of x.
+bool is_own_gate(const Expr& x, const Expr& factor) {
+  if (factor.op() != Op::Sigmoid) return false;
+  const Expr& gate = factor.operand(0);
+  const auto scales = [&](int side) {
+    const Expr& scale = gate.operand(1 - side);
+    return gate.operand(side) == x && scale.op() == Op::Constant && scale.scalar().real > 0;
+  };
+  return gate == x || (gate.op() == Op::Mul && (scales(0) || scales(1)));
+}
+
 Dim at_lane(const Dim& dim, int lane_axis, int lane) {
   return replace_atoms(dim, [&](const AtomPtr& atom) -> std::optional<Dim> {
     if ((atom->axes >> lane_axis & 1) == 0) return Dim::of(atom);
@@ -174,6 +185,13 @@ class ExpressionWriter::Evaluation {
     if (op >= Op::Eq && expr.operand(0).is_dim() && expr.operand(1).is_dim()) {
       if (std::optional<Values> outcome = compare_indices(op, expr.operand(0).dim(), expr.operand(1).dim()))
         return *outcome;
+    }
+    for (int side = 0; op == Op::Mul && side < 2; ++side) {
+      const Expr& x = expr.operand(side);
+      const Expr& factor = expr.operand(1 - side);
+      if (!is_own_gate(x, factor)) continue;
+      return each_lane({evaluate(x, guard, accuracy), evaluate(factor.operand(0), guard, accuracy)},
+                       [&](const Values& in) { return ptx::swish(in[0], in[1], accuracy); });
     }
 
     std::vector<Values> operands;

@@ -4,4 +4,4 @@ import pytest
 @pytest.fixture(params=["none", "eager"], ids=["generic", "specialised"])
 def plan(request):
     """Session options for each kind of plan, within the least shared memory that an app may ask for."""
-    return {"kiln_specialize": request.param, "kiln_tune": "0", "nv_max_shared_mem_size": str(32 * 1024)}
+    return {"kiln_specialize": request.param, "kiln_tuning": "0", "nv_max_shared_mem_size": str(32 * 1024)}

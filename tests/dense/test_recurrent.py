@@ -66,7 +66,7 @@ def test_batches_around_every_tile_edge(plan, op_type, attributes):
 @pytest.mark.parametrize("units, batch", [(1, 2), (33, 2), (66, 9), (128, 1), (132, 9), (289, 1), (516, 5)])
 def test_hidden_sizes_around_every_chunk_edge(units, batch):
     model, feeds = layer("LSTM", units, "bias hidden cell")
-    check(model, feeds(2, batch), kiln_specialize="eager", kiln_tune="0")
+    check(model, feeds(2, batch), kiln_specialize="eager", kiln_tuning="0")
 
 
 def test_a_long_sequence():

@@ -86,9 +86,9 @@ def random_options(d):
     targets = [sm for sm in (75, 80, 86, 89, 90, 90) if sm <= device.compute_capability()]
     return {
         "optimize": d.chance(0.3),
-        "kiln_fuse": str(int(d.chance(0.85))),
+        "kiln_fusion": str(int(d.chance(0.85))),
         "kiln_specialize": d.choose(["none", "eager"]),
-        "kiln_tune": "0",
+        "kiln_tuning": "0",
         "kiln_precision": d.choose(["strict", "tf32"]),
         "nv_target_sm": f"sm{d.choose(targets)}",
     }
