@@ -5,6 +5,7 @@
 #include "base/error.hpp"
 #include "base/parallel.hpp"
 #include "base/stopwatch.hpp"
+#include "runtime/instruments.hpp"
 #include "runtime/services.hpp"
 
 namespace kiln {
@@ -47,6 +48,19 @@ std::vector<std::vector<int64_t>> hinted_symbols(const Model& model, const Varia
     if (guarded && !broken_requirement(variant.graph, variant.start, symbols)) result.push_back(std::move(symbols));
   }
   return result;
+}
+
+// The driver takes over 100 ms to load its compiler, which need not wait for the first real kernel. With a warm cache
+// this kernel is found there, and the compiler stays unloaded.
+std::jthread wake_driver_compiler(Services& services) {
+  static std::atomic<bool> woken;
+  if (services.options.compile_threads < 2 || woken.exchange(true)) return {};
+  return std::jthread([&services] {
+    try {
+      const Stamps smallest_kernel(services);
+    } catch (...) {  // NOLINT(bugprone-empty-catch): the model's own kernels will meet the error too
+    }
+  });
 }
 
 void describe(Variant& variant) {
@@ -112,6 +126,7 @@ void Variant::bind(std::span<const int64_t> key, int64_t run_number, std::vector
 }
 
 Variants::Variants(const Model& model, Services& services) : services_(services), read_on_host_(model.inputs.size()) {
+  const std::jthread waking = wake_driver_compiler(services);
   Assumptions declared;
   for (const ModelValue& input : model.inputs) {
     if (input.shape) declared.input_ranks.push_back(static_cast<int>(input.shape->size()));

@@ -52,10 +52,9 @@ std::vector<Fingerprint> weight_keys(const Prepared& prepared, const Services& s
   const auto with_layout = [&](Fingerprint key, const Value& value) {
     return then_all(then_all(key.then(static_cast<uint64_t>(value.type)), value.shape), strides_of(value));
   };
-  parallel_for(keys.size(), threads, [&](size_t id) {
-    const Value& value = recipes.values[id];
-    if (value.kind == ValueKind::Input) keys[id] = with_layout(fingerprint_of(prepared.sources[value.number]), value);
-    if (value.kind == ValueKind::Constant) keys[id] = with_layout(fingerprint_of(value.tensor), value);
+  parallel_for(recipes.inputs.size(), threads, [&](size_t number) {
+    const ValueId id = recipes.inputs[number];
+    keys[id] = with_layout(fingerprint_of(prepared.sources[number]), recipes[id]);
   });
   for (const Node& node : recipes.nodes) {
     Fingerprint key = fingerprint_of(node, keys).then(static_cast<uint64_t>(services.options.precision));

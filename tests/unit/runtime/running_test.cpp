@@ -1,7 +1,24 @@
+#include <cstdlib>
+#include <new>
 #include <thread>
 
 #include "base/files.hpp"
 #include "runtime/harness.hpp"
+
+namespace {
+thread_local int64_t allocations = 0;  // the simulated driver has its own C++ runtime, so its are not among them
+}
+
+void* operator new(size_t bytes, const std::nothrow_t&) noexcept {
+  ++allocations;
+  return std::malloc(bytes + 1);
+}
+void* operator new(size_t bytes) {
+  if (void* memory = operator new(bytes, std::nothrow)) return memory;
+  throw std::bad_alloc();
+}
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, size_t) noexcept { std::free(memory); }
 
 namespace kiln::testing {
 namespace {
@@ -94,7 +111,10 @@ TEST_F(Running, ASteadyRunMakesOneLaunchAndNoOtherWork) {
   for (int run = 0; run < 4; ++run) caller.check(engine, network, 3);
   const ContextScope scope(*context);
   SIMULATOR(kiln_sim_reset_counts)();
+  const int64_t allocations_before = allocations;
   caller.queue(engine);
+  EXPECT_EQ(allocations, allocations_before);
+  EXPECT_GT(allocations, 0);
   const auto calls = SIMULATOR(kiln_sim_call_count);
   EXPECT_EQ(calls("cuGraphLaunch"), 1U);
   EXPECT_EQ(calls(""), 2 + calls("cuCtxGetCurrent") + calls("cuStreamIsCapturing") + calls("cuStreamGetId"));

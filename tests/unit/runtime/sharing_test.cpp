@@ -165,7 +165,7 @@ TEST_F(Sharing, ARunIsRecordedWhileTheAppCapturesItsStream) {
   expect_close(caller.download()[0], network.reference(x));
 }
 
-// Calls that free something are left out: nothing can be done when they fail.
+// Calls that freeing needs are left out: nothing can be done when they fail.
 TEST_F(Sharing, FailingEachDriverCallInTurnLeaksNothing) {
   NEEDS_SIMULATOR();
   options.compile_threads = 1;
@@ -204,7 +204,7 @@ TEST_F(Sharing, FailingEachDriverCallInTurnLeaksNothing) {
   int errors = 0;
   for (const auto& [name, count] : calls) {
     const auto has = [&](const char* part) { return name.find(part) != std::string::npos; };
-    if (has("Destroy") || has("Free") || has("Unload") || has("Pop")) continue;
+    if (has("Destroy") || has("Free") || has("Unload") || has("Push") || has("Pop")) continue;
     for (uint64_t call = 1; call <= count; ++call) {
       SCOPED_TRACE(format("call {} of {}", call, name));
       SIMULATOR(kiln_sim_fail_call)(name.c_str(), call, call % 2 == 1 ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_ERROR_UNKNOWN);
