@@ -237,9 +237,7 @@ Expr power(Context&, const Expr& base, const Expr& exponent) {
   if (exponent.is_constant(1)) return base;
   if (exponent.is_constant(2)) return base * base;
   if (exponent.is_constant(3)) return base * base * base;
-  if (is_float(base.type())) {
-    return exponent.is_constant(0.5) ? apply(Op::Sqrt, base) : apply(Op::Pow, base, cast(exponent, base.type()));
-  }
+  if (is_float(base.type())) return apply(Op::Pow, base, cast(exponent, base.type()));
   const DType type = is_float(exponent.type()) ? DType::F64 : DType::I64;
   return apply(Op::Pow, cast(base, type), cast(exponent, type));
 }
