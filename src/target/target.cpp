@@ -67,7 +67,7 @@ std::string Target::ptx_version() const {
   if (sm >= 120) return "8.7";
   if (sm >= 90) return "8.0";
   if (sm >= 89) return "7.8";
-  return sm >= 80 ? "7.4" : "6.5";
+  return sm >= 80 ? "7.4" : "7.0";
 }
 
 std::string Target::description() const {

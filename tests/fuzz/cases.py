@@ -3,7 +3,6 @@
 import dataclasses
 
 import numpy as np
-import onnx
 from drafting import KEEPS_ITS_TYPE, RUNS, TOLERANCE, Draft, make_model
 from onnx import TensorProto, helper, numpy_helper
 from steps import STEPS
@@ -63,7 +62,7 @@ class Case:
 
     def describe(self):
         shapes = {x.name: [array.shape for array in self.values[x.name]] for x in self.inputs}
-        return f"{self.options}\n{shapes}\n{onnx.helper.printable_graph(self.model(self.is_half).graph)}\n{self._small_constants()}"
+        return f"{self.options}\n{shapes}\n{helper.printable_graph(self.model(self.is_half).graph)}\n{self._small_constants()}"
 
     def _small_constants(self):
         arrays = {x.name: numpy_helper.to_array(x) for x in self.initializers}
@@ -88,7 +87,8 @@ def random_options(d):
         "optimize": d.chance(0.3),
         "kiln_fusion": str(int(d.chance(0.85))),
         "kiln_specialize": d.choose(["none", "eager"]),
-        "kiln_tuning": "0",
+        "kiln_tuning": str(int(d.chance(0.3))),  # which compares the other tactics with the first
+        "kiln_cache": "0",
         "kiln_precision": d.choose(["strict", "tf32"]),
         "nv_target_sm": f"sm{d.choose(targets)}",
     }
@@ -141,7 +141,7 @@ def fed_instead(case, node):
     return case.pruned(nodes=[other for other in case.nodes if other is not node], inputs=inputs, values=values)
 
 
-def shrink(case, failure, failure_of=Case.failure):
+def shrink(case, failure, failure_of):
     """A case that fails in the same way and has no smaller one that does, with its failure."""
     for smaller in smaller_cases(case):
         if (len(smaller.nodes), len(smaller.outputs)) >= (len(case.nodes), len(case.outputs)):

@@ -11,7 +11,7 @@ from support.sessions import cpu_session
 OPSET = 21
 RUNS = 2  # sets of feeds, which differ in the dynamic sizes
 SIZES = [1, 1, 2, 3, 3, 4, 5, 7, 8, 8, 9, 12, 16, 16, 17, 24, 31, 32, 33, 40, 64, 65, 72, 130]
-MOST_ELEMENTS = 30_000
+LARGE_SIZES = [96, 128, 197, 256, 384, 520, 1024, 1031, 4096, 9001, 40_000]
 ROUNDING = 2.0**-11  # of fp16 and TF32
 TOLERANCE = 1.5e-2  # at that rounding
 KEEPS_ITS_TYPE = "fp32_"  # the prefix of constants that stay fp32 in an fp16 model
@@ -73,6 +73,8 @@ class Draft:
     def __init__(self, seed):
         self.random = np.random.default_rng(seed)
         self.dynamic_share = self.choose([0, 0.3, 0.6])
+        self.is_large = self.chance(0.15)  # enough for kernels to split their work
+        self.most_elements = 150_000 if self.is_large else 30_000
         self.nodes, self.inputs, self.initializers, self.made = [], [], [], []
         self.feeds = {}
         self.pool = []  # what later steps may use
@@ -90,6 +92,8 @@ class Draft:
 
     def size(self, most=130, dynamic=False):
         sizes = [size for size in SIZES if size <= most]
+        if self.is_large and self.chance():
+            sizes = [size for size in SIZES + LARGE_SIZES if most / 2 <= size <= most**2.2]
         return (
             tuple(self.choose(sizes) for _ in range(RUNS))
             if dynamic and self.chance(self.dynamic_share)
@@ -97,12 +101,12 @@ class Draft:
         )
 
     def normal(self, shape, scale=1.0):
-        require(np.prod(shape) <= 4 * MOST_ELEMENTS)
+        require(np.prod(shape) <= 4 * self.most_elements)
         return np.asarray(self.random.standard_normal(shape) * scale).astype(np.float16).astype(np.float32)
 
     def input(self, shape, fill=None):
         shapes = [[size if isinstance(size, int) else size[run] for size in shape] for run in range(RUNS)]
-        require(max(map(np.prod, shapes)) <= MOST_ELEMENTS)
+        require(max(map(np.prod, shapes)) <= self.most_elements)
         arrays = [np.asarray((fill or self.normal)(sizes)) for sizes in shapes]
         name = self._name("x")
         declared = [
@@ -140,7 +144,7 @@ class Draft:
             exact = [
                 session.run(None, {name: x.arrays[run] for name, x in given.items()}, quiet) for run in range(RUNS)
             ]
-            require(all(0 < y.size <= 2 * MOST_ELEMENTS for results in exact for y in results))
+            require(all(0 < y.size <= 2 * self.most_elements for results in exact for y in results))
             noisy = [
                 session.run(
                     None,

@@ -1,6 +1,7 @@
 """Random graphs against the CPU provider. KILN_FUZZ_SEEDS=1000-2000, or one number, chooses other seeds."""
 
 import os
+import re
 
 import numpy as np
 import onnx
@@ -17,14 +18,20 @@ def seeds():
 
 
 @pytest.mark.parametrize("seed", seeds())
-def test_random_graph(seed, tmp_path):
+def test_random_graph(seed, tmp_path, capfd):
+    def failure_of(case):
+        # Kiln only warns of a faster plan or tactic that is broken, and carries on without it.
+        failure = case.failure()
+        warning = re.search(r"\[W:[^]]*Kiln\] (.*)", capfd.readouterr().err, re.DOTALL)
+        return failure or (warning and RuntimeWarning(warning[1]))
+
     case = random_case(seed)
-    if failure := case.failure():
-        case, failure = shrink(case, failure)
+    if failure := failure_of(case):
+        case, failure = shrink(case, failure, failure_of)
         onnx.save(case.model(case.is_half), tmp_path / "model.onnx")
         for run in range(RUNS):
             np.savez(tmp_path / f"feeds{run}.npz", **case.feeds(run, case.is_half))
-        pytest.fail(f"{str(failure)[:1500]}\nShrunk, and saved in {tmp_path}:\n{case.describe()}", pytrace=False)
+        pytest.fail(f"{str(failure)[:1000]}\nShrunk, and saved in {tmp_path}:\n{case.describe()}", pytrace=False)
 
 
 def test_a_seed_always_gives_the_same_case():
