@@ -235,6 +235,27 @@ TEST_F(Running, MakesAPlanForEachRankWithOneCopyOfTheWeights) {
   EXPECT_EQ(engine.statistics().weight_bytes, weight_bytes);
 }
 
+TEST_F(Running, TurnsToWideIndicesForAHugeTensor) {
+  constexpr int64_t kRows = (int64_t{1} << 21) + 5;
+  constexpr int64_t kWidth = 1024;
+  const Model model{"last_row",
+                    {{"table", DType::U8, Sizes{-1, kWidth}}},
+                    {{"y", DType::U8}},
+                    {{"last", integers({-1})}},
+                    {node("Gather", {"table", "last"}, "y")}};
+  Engine engine = make(model);
+  const ContextScope scope(*context);
+  const DeviceMemory table = allocate_device(kRows * kWidth);
+  for (const int64_t rows : {int64_t{3}, kRows, int64_t{4}, kRows}) {
+    const auto mark = static_cast<uint8_t>(rows + engine.statistics().runs);
+    KILN_CUDA(cuMemsetD8Async, table.get() + (rows - 1) * kWidth, mark, kWidth, caller.stream());
+    const Sizes shape{rows, kWidth};
+    engine.run(std::array{RunInput{DType::U8, shape, as_pointer(table.get())}}, caller, caller.stream());
+    EXPECT_EQ(elements_of<uint8_t>(caller.download()[0]), std::vector<uint8_t>(kWidth, mark));
+  }
+  EXPECT_EQ(engine.statistics().plans_compiled, 2);
+}
+
 TEST_F(Running, DrawsNewRandomNumbersOnEveryRun) {
   const Model model{
       "noise", {{"x", DType::F32, Sizes{8}}}, {{"y", DType::F32}}, {}, {node("RandomUniformLike", {"x"}, "y")}};
