@@ -90,14 +90,14 @@ void lower_multinomial(Context& c) {
   const Dim classes = logits.shape[1];
   c.require(less(Dim(0), classes), "there are no classes");
   const DType type = compute_type(logits.type);
-  const Operand chances = c.reshape(softmax(c, logits, {logits.shape, {1}}, type), inserted(logits.shape, 2, 1));
-  const Operand totals = c.add(Scan{}, {chances}, {{type, chances.shape}})[0];
+  const Operand chances = softmax(c, logits, {logits.shape, {1}}, type);
+  const Operand totals = c.add(Scan{.axis = 1}, {chances}, {{type, chances.shape}})[0];
   const Shape shape = {logits.shape[0], c.size(c.integer("sample_size", 1), "sample_size")};
   const Generator generator(c, shape, type);
-  c.set_output(c.reduce(
-      ReduceOp::Sum, c.type("dtype", DType::I32), shape, {max(classes - 1, 0)}, [&](const Index& i, const Index& r) {
-        return less_equal(totals({i[0], r[0], 0}), generator.uniform(i) * totals({i[0], classes - 1, 0}));
-      }));
+  c.set_output(c.reduce(ReduceOp::Sum, c.type("dtype", DType::I32), shape, {max(classes - 1, 0)},
+                        [&](const Index& i, const Index& r) {
+                          return less_equal(totals({i[0], r[0]}), generator.uniform(i) * totals({i[0], classes - 1}));
+                        }));
 }
 
 void lower_dropout(Context& c) {

@@ -105,7 +105,7 @@ std::string_view name_of(Types types) {
 
 std::optional<std::string> why_not_types(const std::vector<std::string>& names, std::span<const DType> types) {
   for (size_t number = 0; number < std::min(names.size(), types.size()); ++number) {
-    if (names[number].empty() || (types[number] != DType::Undefined && is_known(types[number]))) continue;
+    if (types[number] == DType::Undefined || is_known(types[number])) continue;
     return format("'{}' has ONNX element type {}, which is not supported", names[number],
                   static_cast<int>(types[number]));
   }

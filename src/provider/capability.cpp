@@ -11,6 +11,8 @@ namespace kiln::provider {
 namespace {
 
 constexpr int deepest_nesting = 32;
+constexpr const char* container_at_border =
+    "a sequence or an optional, which is not a tensor, would enter or leave a partition";
 
 // Before this release, a value that only a body reads is left out of a fused node's inputs.
 constexpr int first_release_that_passes_captures = 27;
@@ -29,14 +31,26 @@ std::string describe(const OrtNode* node) {
 std::vector<DType> types_of(const ValueInfos& values) {
   std::vector<DType> types;
   for (const OrtValueInfo* value : values) {
-    const auto type = value == nullptr ? DType::Undefined : tensor_type_of(value);
+    const bool has_type = value != nullptr && !is_container(value);
+    const auto type = has_type ? tensor_type_of(value) : DType::Undefined;
     if (!type) fail(ErrorKind::Unsupported, "'{}' is not a tensor", name_of(value));
-    if (value != nullptr && !is_known(*type)) {
+    if (has_type && !is_known(*type)) {
       fail(ErrorKind::Unsupported, "'{}' has ONNX's element type {}", name_of(value), static_cast<int>(*type));
     }
     types.push_back(*type);
   }
   return types;
+}
+
+std::vector<InputFacts> facts_for_loop(const OrtNode* node) {
+  std::vector<InputFacts> facts;
+  if (bodies_of(node).empty()) return facts;
+  for (const OrtValueInfo* value : inputs_of(node)) {
+    InputFacts& input = facts.emplace_back();
+    if (value != nullptr) input.shape = read_value(value).shape;
+    if (is_constant(value)) input.constant = read_initializer(value);
+  }
+  return facts;
 }
 
 bool is_assigned(const OrtNode* node) {
@@ -52,8 +66,8 @@ class Judge {
     if (is_excluded(node)) return "nv_op_types_to_exclude lists its type";
     if (is_assigned(node)) return "it already belongs to a provider";
     try {
-      auto reason =
-          why_unsupported(reader_.read_node(node, false), types_of(inputs_of(node)), types_of(outputs_of(node)));
+      auto reason = why_unsupported(reader_.read_node(node, false), types_of(inputs_of(node)),
+                                    types_of(outputs_of(node)), facts_for_loop(node));
       return reason ? reason : why_bodies_not_compiled(node, depth);
     } catch (const Error& error) {
       return error.what();
@@ -114,19 +128,27 @@ Capability find_capability(const OrtGraph* graph, const std::vector<std::string>
   const std::vector<const OrtNode*> nodes = nodes_of(graph);
   std::vector<GroupingNode> links(nodes.size());
   std::unordered_map<std::string_view, int> producers;
+  const ValueInfos graph_outputs = outputs_of(graph);
   for (size_t i = 0; i < nodes.size(); ++i) {
+    bool exposes_container = false;
     for (const ValueInfos& values : {inputs_of(nodes[i]), captures_of(nodes[i])}) {
       for (const OrtValueInfo* value : values) {
         const auto producer = producers.find(name_of(value));
         if (producer != producers.end()) links[i].producers.push_back(producer->second);
+        if (!is_container(value)) continue;
+        if (producer != producers.end()) links[i].partners.push_back(producer->second);
+        exposes_container |= producer == producers.end();
       }
     }
     for (const OrtValueInfo* value : outputs_of(nodes[i])) {
       if (value != nullptr) producers.emplace(name_of(value), static_cast<int>(i));
+      exposes_container |= is_container(value) && std::ranges::any_of(graph_outputs, [&](const OrtValueInfo* output) {
+                             return std::string_view(name_of(output)) == name_of(value);
+                           });
     }
 
     if (is_assigned(nodes[i])) continue;
-    const auto reason = judge.why_not_compiled(nodes[i]);
+    const auto reason = exposes_container ? container_at_border : judge.why_not_compiled(nodes[i]);
     if (!reason) {
       links[i].is_claimed = true;
     } else if (judge.has_kernel(nodes[i])) {
@@ -136,6 +158,9 @@ Capability find_capability(const OrtGraph* graph, const std::vector<std::string>
     }
   }
 
+  for (const int node : give_up_separated_partners(links)) {
+    capability.refusals.push_back(kiln::format("declined {}: {}", describe(nodes[node]), container_at_border));
+  }
   for (const std::vector<int>& group : group_claimed_nodes(links)) {
     auto& partition = capability.partitions.emplace_back();
     for (const int member : group) partition.push_back(nodes[member]);

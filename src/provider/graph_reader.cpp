@@ -128,6 +128,13 @@ std::optional<DType> tensor_type_of(const OrtValueInfo* value) {
   return static_cast<DType>(ask<ONNXTensorElementDataType>(ort().GetTensorElementType, info));
 }
 
+bool is_container(const OrtValueInfo* value) {
+  const OrtTypeInfo* type = nullptr;
+  if (value != nullptr) ignoring_errors([&] { type = ask<const OrtTypeInfo*>(ort().GetValueInfoTypeInfo, value); });
+  const ONNXType kind = type == nullptr ? ONNX_TYPE_UNKNOWN : ask<ONNXType>(ort().GetOnnxTypeFromTypeInfo, type);
+  return kind == ONNX_TYPE_SEQUENCE || kind == ONNX_TYPE_OPTIONAL;
+}
+
 ModelValue read_value(const OrtValueInfo* value) {
   ModelValue read{name_of(value), tensor_type_of(value).value_or(DType::Undefined), std::nullopt};
   const OrtTensorTypeAndShapeInfo* const info = tensor_info_of(value);

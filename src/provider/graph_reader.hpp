@@ -25,6 +25,7 @@ std::vector<std::pair<std::string, const OrtGraph*>> bodies_of(const OrtNode* no
 const char* name_of(const OrtValueInfo* value);
 // Nothing for a sequence, a map, an optional or a sparse tensor.
 std::optional<DType> tensor_type_of(const OrtValueInfo* value);
+bool is_container(const OrtValueInfo* value);  // a sequence or an optional
 ModelValue read_value(const OrtValueInfo* value);
 bool is_constant(const OrtValueInfo* value);
 // Borrows the bytes, which for external data are a mapping of the file.

@@ -21,4 +21,28 @@ std::vector<std::vector<int>> group_claimed_nodes(const std::vector<GroupingNode
   return groups;
 }
 
+std::vector<int> give_up_separated_partners(std::vector<GroupingNode>& nodes) {
+  std::vector<int> given_up;
+  for (bool changed = true; changed;) {
+    std::vector<int> group_of(nodes.size(), -1);
+    const std::vector<std::vector<int>> groups = group_claimed_nodes(nodes);
+    for (size_t group = 0; group < groups.size(); ++group) {
+      for (const int member : groups[group]) group_of[member] = static_cast<int>(group);
+    }
+    const size_t before = given_up.size();
+    for (int node = 0; node < std::ssize(nodes); ++node) {
+      for (const int partner : nodes[node].partners) {
+        if (group_of[node] == group_of[partner]) continue;
+        for (const int separated : {node, partner}) {
+          if (nodes[separated].is_claimed) given_up.push_back(separated);
+          nodes[separated].is_claimed = false;
+          group_of[separated] = -1;
+        }
+      }
+    }
+    changed = given_up.size() > before;
+  }
+  return given_up;
+}
+
 }  // namespace kiln::provider

@@ -41,13 +41,13 @@ def test_a_declined_node_is_logged_with_its_reason(capfd):
     assert capfd.readouterr().err.count("declined Sin node 'middle': nv_op_types_to_exclude") == 1
 
 
-def test_strings_and_sequences_stay_on_the_cpu():
+def test_strings_stay_on_the_cpu():
     g = Graph()
     numbers = g.Neg(g.Cast(g.input("text", object, [2]), to=onnx.TensorProto.FLOAT))
     picked = g.SequenceAt(g.SequenceConstruct(numbers, g.Abs(numbers)), g.input("which", np.int64, []))
     feeds = {"text": np.array(["1.5", "-2"], object), "which": np.array(1)}
     session = check(g.model(g.Relu(picked)), feeds, allow_cpu=True)
-    assert sorted(map(sorted, partitions(session))) == [["Abs", "Neg"], ["Relu"]]
+    assert sorted(map(sorted, partitions(session))) == [["Abs", "Neg", "Relu", "SequenceAt", "SequenceConstruct"]]
 
 
 def test_a_shape_may_come_from_the_cpu():

@@ -1,0 +1,107 @@
+"""Branches, loops and sequences."""
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+from operator_checks import floats, ints
+
+from support import Graph, check, partitions, random
+
+pytestmark = pytest.mark.skipif(
+    tuple(map(int, ort.__version__.split(".")[:2])) < (1, 27), reason="this ONNX Runtime cannot fuse control flow"
+)
+
+
+def check_in_one_partition(model, *feed_sets):
+    assert len(partitions(check(model, *feed_sets))) == 1
+
+
+def body(make):
+    g = Graph()
+    return g.body(make(g))
+
+
+def branch(g, condition, then, otherwise):
+    return g.If(condition, then_branch=body(then), else_branch=body(otherwise))
+
+
+def test_nested_ifs_on_data_read_outer_values():
+    g = Graph()
+    x = g.input("x", np.float32, [None])
+    y = g.Exp(x)
+    positive, large = g.Greater(g.ReduceSum(x), 0.0), g.Greater(g.ReduceMax(y), 9.0)
+    z = branch(
+        g,
+        positive,
+        lambda b: branch(b, large, lambda c: c.Neg(y), lambda c: c.Concat(x, y, axis=0)),
+        lambda b: b.Abs(x),
+    )
+    feeds = [floats(1, 2), floats(5, 1, 1), floats(-3), floats(0.5)]
+    check_in_one_partition(g.model(g.Mul(z, 2.0)), *({"x": x} for x in feeds))
+
+
+def test_the_branch_not_taken_may_be_impossible():
+    g = Graph()
+    x = g.input("x", np.float32, [None])
+    y = branch(g, g.Equal(g.Size(x), 6), lambda b: b.Reshape(x, [2, 3]), lambda b: b.Unsqueeze(x, [0]))
+    check_in_one_partition(g.model(y), {"x": random([5])}, {"x": random([6])})
+
+
+@pytest.mark.parametrize("trips", [0, 1, 5])
+def test_loop_with_a_growing_value_and_an_early_end(trips):
+    g, b = Graph(), Graph()
+    x, limit = g.input("x", np.float32, [None]), g.input("limit", np.float32, [])
+    trip, carried = b.input("trip", np.int64, []), "carried"
+    b.input("going", np.bool_, [])
+    b.input(carried, np.float32, [None])
+    grown = b.Concat(carried, b.Mul(x, b.Cast(trip, to=1)), axis=0)
+    total = b.ReduceSum(grown, keepdims=0)
+    outputs = g.Loop(trips, True, x, body=b.body(b.Less(total, limit), grown, (total, np.float32, [])), outputs=2)
+    check(g.model(*outputs), *({"x": floats(1, 2), "limit": np.array(n, np.float32)} for n in (99, 5, 0)))
+
+
+def test_a_loop_of_unknown_length_stays_on_the_gpu():
+    g, b = Graph(), Graph()
+    b.input("trip", np.int64, [])
+    going = b.Identity(b.input("going", np.bool_, []))
+    step = b.Sin(b.input("carried", np.float32, [3]))
+    y = g.Loop(g.input("trips", np.int64, []), True, g.input("x", np.float32, [3]), body=b.body(going, step))
+    check(g.model(y), *({"x": random([3]), "trips": np.array(n)} for n in (0, 3, 100)))
+
+
+def test_scan_along_any_axis_in_either_direction():
+    g, b = Graph(), Graph()
+    state = b.Add(
+        b.Mul(b.input("state", np.float32, [None]), b.input("a", np.float32, [None])), b.input("b", np.float32, [None])
+    )
+    inputs = [g.input(name, np.float32, shape) for name, shape in [("s", [None]), ("x", [None, 4]), ("y", [4, None])]]
+    attributes = {"scan_input_axes": [1, 0], "scan_input_directions": [0, 1], "scan_output_axes": [-1]}
+    outputs = g.Scan(
+        *inputs,
+        body=b.body(state, b.Neg(state)),
+        num_scan_inputs=2,
+        scan_output_directions=[1],
+        outputs=2,
+        **attributes,
+    )
+    check_in_one_partition(g.model(*outputs), {"s": random([3]), "x": random([3, 4]), "y": random([4, 3])})
+
+
+def test_sequences_dissolve():
+    g, b = Graph(), Graph()
+    x = g.input("x", np.float32, [None, 6])
+    parts = g.SequenceErase(g.SequenceInsert(g.SplitToSequence(x, [1, 2, 3], axis=1), g.Neg(x), -1), 0)
+    squares = g.SequenceMap(parts, body=b.body((b.Mul(b.input("part", np.float32, None), "part"), np.float32, None)))
+    rows = g.SequenceInsert(g.SplitToSequence(x, keepdims=0), g.ReduceSum(x, [0], keepdims=0))
+    outputs = [g.ConcatFromSequence(squares, axis=1), g.SequenceAt(parts, -1), g.SequenceLength(rows)]
+    outputs.append(g.ConcatFromSequence(rows, axis=1, new_axis=1))
+    check_in_one_partition(g.model(*outputs), {"x": random([2, 6])}, {"x": random([3, 6])})
+
+
+def test_a_sequence_that_would_cross_a_border_is_left_to_the_cpu():
+    g = Graph()
+    x = g.input("x", np.float32, [4])
+    parts = g.SplitToSequence(g.Exp(x), ints(1, 3))
+    joined = g.ConcatFromSequence(g.SequenceInsert(parts, g.Tan(g.SequenceAt(parts, 0))), axis=0)
+    session = check(g.model(g.Neg(joined)), {"x": random([4])}, allow_cpu=True, nv_op_types_to_exclude="Tan")
+    assert sorted(partitions(session)) == [["Exp"], ["Neg"]]

@@ -1,0 +1,51 @@
+"""ONNX's node tests through ONNX Runtime, with no fallback to the CPU."""
+
+import fnmatch
+
+import numpy as np
+import onnx
+import pytest
+from node_suite import cases
+
+from support import assert_outputs_close, cpu_session, kiln_session, run
+from support.published import with_floats_as
+
+# These must be declined, never computed wrongly.
+DECLINED = {
+    "test_ai_onnx_ml_*": "the operators of classical machine learning are left to the CPU",
+    "test_scan_sum": "Scan of opset 8, which has a batch axis and sequence lengths",
+    "test_tfidfvectorizer_*": "counting n-grams of text is left to the CPU",
+}
+
+# These expect NumPy's roundings of each fp16 step to a part in a thousand, which is less than two units in the last
+# place. Kiln keeps those steps in fp32, so it is compared with the same model in fp32 instead.
+ROUNDED_DIFFERENTLY = ["test_attention_*fp16*"]
+
+
+def is_listed(name, patterns):
+    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
+
+
+def outputs_in_fp32(case):
+    model = with_floats_as(onnx.load_from_string(case.model), np.float32)
+    feeds = {name: x.astype(np.float32) if x.dtype == np.float16 else x for name, x in case.feeds.items()}
+    return cpu_session(model).run(None, feeds)
+
+
+@pytest.mark.parametrize("name", sorted(cases()))
+def test_node(name):
+    case = cases()[name]
+    if is_listed(name, DECLINED):
+        with pytest.raises(Exception, match="fallback to CPU EP has been explicitly disabled"):
+            kiln_session(case.model)
+        return
+    outputs = run(kiln_session(case.model, kiln_precision="strict"), case.feeds)
+    if is_listed(name, ROUNDED_DIFFERENTLY):
+        assert_outputs_close(outputs, outputs_in_fp32(case))
+    else:
+        case.assert_outputs(outputs)
+
+
+def test_at_least_98_percent_pass():
+    assert len(cases()) > 1000
+    assert sum(is_listed(name, [*DECLINED, *ROUNDED_DIFFERENTLY]) for name in cases()) <= 0.02 * len(cases())
