@@ -180,6 +180,13 @@ class Inliner {
     return !is_view(body) && count_of(graph_[value].shape) <= 2 * read;
   }
 
+  // Profiles name a kernel by its nodes. The limit keeps a long chain's cost linear.
+  static void add_origin(Node& reader, const std::string& origin) {
+    constexpr size_t kLongest = 400;
+    if (origin.empty() || reader.origin.size() + origin.size() > kLongest) return;
+    if (reader.origin.find(origin) == std::string::npos) reader.origin = origin + ", " + reader.origin;
+  }
+
   // Whether no reader is left.
   bool inline_into_readers(const Node& node) {
     const ValueId value = node.outputs[0];
@@ -210,6 +217,7 @@ class Inliner {
         });
       }
       note_reader(reader, sources);
+      if (!is_view(body)) add_origin(graph_.nodes[reader], node.origin);
     }
     return all_possible;
   }

@@ -15,9 +15,9 @@ constexpr const char* container_at_border =
     "a sequence or an optional, which is not a tensor, would enter or leave a partition";
 
 // Before this release, a value that only a body reads is left out of a fused node's inputs.
-constexpr int first_release_that_passes_captures = 27;
+constexpr Release first_release_that_passes_captures{1, 27, 0};
 // Before this one, fused nodes in different graphs of a model get the same name, and the session fails.
-constexpr int first_release_that_fuses_in_bodies = 25;
+constexpr Release first_release_that_fuses_in_bodies{1, 24, 4};
 
 std::string op_type_of(const OrtNode* node) { return ask<const char*>(ort().Node_GetOperatorType, node); }
 

@@ -8,14 +8,17 @@
 namespace kiln::provider {
 namespace {
 
-constexpr int oldest_release = 24;
+constexpr Release oldest_release{1, 24, 0};
 
 // Asking GetApi for a version that the host lacks would print an error, so the version string decides.
-int release_of(std::string_view version) {
-  if (!version.starts_with("1.")) return std::numeric_limits<int>::max();
-  int minor = 0;
-  std::from_chars(version.data() + 2, version.data() + version.size(), minor);
-  return minor;
+Release release_of(std::string_view version) {
+  Release release{};
+  for (int& number : release) {
+    std::from_chars(version.data(), version.data() + version.size(), number);
+    version.remove_prefix(std::min(version.find('.'), version.size()));
+    if (!version.empty()) version.remove_prefix(1);
+  }
+  return release;
 }
 
 OrtStatus* make_status(OrtErrorCode code, const char* message) noexcept {
@@ -38,12 +41,13 @@ Host host;
 
 OrtStatus* connect_to_host(const OrtApiBase& base) noexcept {
   const char* const version = base.GetVersionString();
-  const int release = release_of(version);
-  const auto api_version = static_cast<uint32_t>(std::min(release, ORT_API_VERSION));
+  const Release release = release_of(version);
+  const auto api_version =
+      static_cast<uint32_t>(release[0] > 1 ? ORT_API_VERSION : std::min(release[1], ORT_API_VERSION));
   const OrtApi* const api = release >= oldest_release ? base.GetApi(api_version) : nullptr;
   if (api == nullptr) {
     char message[128];
-    std::snprintf(message, sizeof message, "Kiln needs ONNX Runtime 1.%d or newer, not %s", oldest_release, version);
+    std::snprintf(message, sizeof message, "Kiln needs ONNX Runtime 1.%d or newer, not %s", oldest_release[1], version);
     return base.GetApi(1)->CreateStatus(ORT_FAIL, message);
   }
   // A second registration must not write what running sessions read.

@@ -2,6 +2,7 @@
 
 #include <onnxruntime_c_api.h>
 
+#include <array>
 #include <memory>
 #include <span>
 
@@ -14,11 +15,13 @@ namespace kiln::provider {
 
 constexpr uint32_t nvidia_vendor_id = 0x10DE;
 
+using Release = std::array<int, 3>;  // such as {1, 24, 4}
+
 struct Host {
   const OrtApi* api = nullptr;
   const OrtEpApi* ep_api = nullptr;
   uint32_t api_version = 0;  // the lower of the host's and the headers'
-  int release = 0;           // the host's own, such as 24 for 1.24
+  Release release{};
 };
 
 extern Host host;

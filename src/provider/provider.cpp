@@ -25,11 +25,10 @@ Options options_of(const std::string& provider_name, const KeyValues& config) {
   return parse_options(entries);
 }
 
-// The list is like "cpu:0;gpu:0".
+// ONNX Runtime has checked that the list is like "cpu:0;gpu:0".
 bool names_gpu(std::string_view list, int ordinal) {
-  return std::ranges::any_of(OptionValue(shrink_key, list, {}).list(";,"), [&](std::string item) {
-    std::erase(item, ' ');
-    return lower_case(item) == kiln::format("gpu:{}", ordinal) || (lower_case(item) == "gpu" && ordinal == 0);
+  return std::ranges::any_of(OptionValue(shrink_key, list, {}).list(";,"), [&](const std::string& item) {
+    return item == kiln::format("gpu:{}", ordinal) || (item == "gpu" && ordinal == 0);
   });
 }
 

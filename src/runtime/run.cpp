@@ -218,6 +218,12 @@ Variant* Run::redirect(Variant& variant, const Checkpoint& checkpoint, std::span
   }
   std::optional<std::string> complaint = broken_requirement(graph, checkpoint, symbols);
   if (complaint && confirmed < graph.guards.size()) return keeping(confirmed, std::nullopt);
+  if (complaint) {
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      *complaint += format("{} '{}' [{}]", i == 0 ? "; the inputs are" : ",", graph[graph.inputs[i]].name,
+                           join(inputs_[i].shape));
+    }
+  }
   if (!complaint && !checkpoint.answers_question) return nullptr;
   // Sizes that were computed after a fault mean nothing.
   if (auto fault = queued_ ? execution_->take_fault() : std::nullopt) complaint = std::move(fault);

@@ -12,8 +12,9 @@ from support.examples import affine, affine_model, bind, lookup_model, ort_relea
 
 def default_session(model, **options):
     """With Python's fallback on, which would move the session to the CPU after the wrong kind of error."""
-    kiln.register()
-    return ort.InferenceSession(model.SerializeToString(), providers=[(kiln.get_ep_name(), options)])
+    session_options = ort.SessionOptions()
+    session_options.add_provider_for_devices(kiln.register()[:1], options)
+    return ort.InferenceSession(model.SerializeToString(), session_options)
 
 
 def error_of(session, run):
@@ -47,7 +48,7 @@ def test_an_index_out_of_range_fails_only_its_own_run():
 
 @pytest.mark.parametrize("waiter", ["run", "copy", "binding"])
 def test_without_waiting_the_next_call_that_waits_reports_the_index(waiter):
-    if waiter == "binding" and ort_release() < 25:
+    if waiter == "binding" and ort_release() < (1, 25):
         pytest.skip("ONNX Runtime 1.24 does not pass a binding's synchronisation on")
     session, output = default_session(lookup_model()), empty_on_device([1, 2], np.float32)
     binding = bind(session, to_device(np.int64([10])), output)

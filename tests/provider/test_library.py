@@ -11,7 +11,7 @@ import pytest
 
 import onnxruntime_ep_kiln as kiln
 from support import assert_close, random, run_python
-from support.examples import affine, affine_model
+from support.examples import affine, affine_model, ort_release
 
 ROOT = Path(__file__).parents[2]
 needs_binutils = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("readelf"), reason="needs binutils")
@@ -49,6 +49,8 @@ def test_a_device_says_what_it_is():
 
 @pytest.mark.parametrize("way", ["name", "name and options", "policy"])
 def test_every_way_to_select_it(way):
+    if way != "policy" and ort_release() < (1, 25):
+        pytest.skip("ONNX Runtime 1.24 does not know a plugin by name")
     kiln.register()
     options, name, x = ort.SessionOptions(), kiln.get_ep_name(), random([2, 8])
     options.add_session_config_entry(f"ep.{name.lower()}.kiln_tag", way)
@@ -104,7 +106,7 @@ def test_each_of_two_gpus_can_be_used_from_any_thread():
         from concurrent.futures import ThreadPoolExecutor
         from support import cuda, run_bound, to_device
         assert [device.ep_metadata["cuda_device_id"] for device in kiln.register()] == ["0", "1"]
-        sessions = [ort.InferenceSession(model, providers=[(kiln.get_ep_name(), {"device_id": i})]) for i in (0, 1)]
+        sessions = [kiln.create_session(model, {"device_id": ordinal}) for ordinal in (0, 1)]
 
         def work(ordinal):
             assert_close(sessions[ordinal].run(None, {"x": x})[0], affine(x))

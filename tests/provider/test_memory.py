@@ -9,12 +9,14 @@ import pytest
 
 import onnxruntime_ep_kiln as kiln
 from support import Graph, assert_close, cuda, kiln_session, random, run_python
-from support.examples import affine, affine_model, run_options
+from support.examples import affine, affine_model, ort_release, run_options
 
 
 @pytest.mark.simulator
-@pytest.mark.parametrize(("devices", "shrinks"), [("cpu:0; GPU:0", True), ("gpu:0", True), ("cpu:0", False)])
+@pytest.mark.parametrize(("devices", "shrinks"), [("cpu:0;gpu:0", True), ("gpu:0", True), ("cpu:0", False)])
 def test_the_run_option_shrinks_the_arena(devices, shrinks):
+    if ort_release() < (1, 25):
+        pytest.skip("ONNX Runtime 1.24 refuses this option for a plugin's device")
     session = kiln_session(affine_model(), kiln_specialize="none", **{"arena.extend_strategy": 1})
     large, small = random([1 << 15, 8]), random([1, 8])
     session.run(None, {"x": large})

@@ -125,7 +125,7 @@ def test_the_trace_names_the_nodes_and_fusion_can_be_turned_off(tmp_path):
     assert counts[0] < counts[1]
 
 
-@pytest.mark.skipif(ort_release() < 25, reason="ONNX Runtime 1.24 takes no events from a plugin")
+@pytest.mark.skipif(ort_release() < (1, 25), reason="ONNX Runtime 1.24 takes no events from a plugin")
 def test_kernels_reach_onnx_runtimes_profile(tmp_path):
     options = ort.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")

@@ -10,6 +10,7 @@ from support import Graph, assert_close, assert_outputs_close, check, cpu_sessio
 from support.examples import ort_release
 
 SIN_ON_CPU = {"allow_cpu": True, "nv_op_types_to_exclude": "Sin"}
+BODIES_ON_CPU = ort_release() < (1, 24, 4)
 
 
 def shared_model():
@@ -109,7 +110,25 @@ BRANCH_FEEDS = [{"x": random([n, 2]), "y": random([n, 2], seed=1), "flag": np.ar
 
 
 def test_if_runs_with_captured_values():
-    check(branching_model(), *BRANCH_FEEDS, allow_cpu=ort_release() < 25)
+    session = check(branching_model(), *BRANCH_FEEDS, allow_cpu=BODIES_ON_CPU)
+    if ort_release() >= (1, 27):
+        assert partitions(session) == [["Neg", "If", "Abs"]]
+
+
+@pytest.mark.parametrize("options", [{"allow_cpu": BODIES_ON_CPU}, SIN_ON_CPU], ids=["whole", "split"])
+def test_nested_branches_read_values_and_constants_of_every_level(options):
+    g, outer, inner, inner_else, outer_else = (Graph() for _ in range(5))
+    x, top = g.input("x", np.float32, [400]), g.constant(random([400], seed=1))
+    first, second = (g.input(name, np.bool_, []) for name in ("first", "second"))
+    middle, sine = outer.constant(random([400], seed=2)), outer.Sin(x)
+    nested = outer.If(
+        second,
+        then_branch=inner.body(inner.Add(inner.Mul(sine, top), middle)),
+        else_branch=inner_else.body((inner_else.constant(random([400], seed=3)), np.float32, [400])),
+    )
+    model = g.model(g.If(first, then_branch=outer.body(nested), else_branch=outer_else.body(outer_else.Sub(x, top))))
+    flags = [(True, True), (True, False), (False, True), (True, True)]
+    check(model, *({"x": random([400]), "first": np.array(a), "second": np.array(b)} for a, b in flags), **options)
 
 
 def test_a_branch_may_be_shared_with_the_cpu():
@@ -133,19 +152,20 @@ def test_loop_carries_a_growing_value_and_stacks_another():
         g.input("trips", np.int64, []), np.array(True), g.input("start", np.float32, [None]), body=graph, outputs=2
     )
     feeds = [{"step": random([2]), "start": random([3]), "trips": np.array(trips)} for trips in (2, 0, 9, 1)]
-    check(g.model(*results), *feeds, allow_cpu=ort_release() < 25)
+    check(g.model(*results), *feeds, allow_cpu=BODIES_ON_CPU)
 
 
+@pytest.mark.parametrize("options", [{"allow_cpu": BODIES_ON_CPU}, SIN_ON_CPU], ids=["whole", "split"])
 @pytest.mark.parametrize("axis", [0, 1])
-def test_scan_walks_any_axis(axis):
+def test_scan_walks_any_axis(axis, options):
     g, body = Graph(), Graph()
     total = body.Add(body.input("total", np.float32, [3]), body.input("item", np.float32, [3]))
-    graph = body.body((total, np.float32, [3]), (body.Neg(total), np.float32, [3]))
+    graph = body.body((total, np.float32, [3]), (body.Sin(total), np.float32, [3]))
     x = g.input("x", np.float32, [None, None])
     results = g.Scan(
         random([3]), x, body=graph, num_scan_inputs=1, scan_input_axes=[axis], scan_output_axes=[axis], outputs=2
     )
-    check(g.model(*results), {"x": random([3, 5] if axis else [5, 3])}, allow_cpu=ort_release() < 25)
+    check(g.model(*results), {"x": random([3, 5] if axis else [5, 3])}, **options)
 
 
 def test_a_model_local_function_is_expanded_and_claimed():

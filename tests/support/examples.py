@@ -43,5 +43,4 @@ def without_waiting():
 
 
 def ort_release():
-    """Such as 24 for 1.24."""
-    return int(ort.__version__.split(".")[1])
+    return tuple(int(part) for part in ort.__version__.split(".")[:3])
