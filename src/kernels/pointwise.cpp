@@ -80,7 +80,7 @@ std::vector<Tactic> pointwise_tactics(const Group& group, const StepContext& con
 
   std::vector<Tactic> tactics;
   const auto offer = [&](const PointwiseTactic& tactic, double cycles) {
-    const std::string name = format("{} lanes, {} threads, {} vectors", tactic.lanes, tactic.threads, tactic.vectors);
+    const std::string name = format("lanes={} threads={} vectors={}", tactic.lanes, tactic.threads, tactic.vectors);
     tactics.push_back({name, cycles, [&group, tactic](StepContext& step) { generate(group, tactic, step); }, name});
   };
   offer({lanes, is_large ? 256 : 128, 1}, 2);

@@ -338,7 +338,7 @@ std::vector<Tactic> row_tactics(const Group& group, const StepContext& context) 
                             ? 0
                             : tactic.threads * (lanes * size_of(group.reductions[0].body.type()) + 8);
       if (static_cast<int64_t>(group.reductions.size()) * bytes > context.target().shared_bytes_per_block / 2) continue;
-      const std::string name = format("{} lanes, {} threads a row", lanes, per_row);
+      const std::string name = format("lanes={} threads_per_row={}", lanes, per_row);
       tactics.push_back({name, estimate_cycles(group, tactic, context),
                          [&group, tactic](StepContext& step) { RowKernel(group, tactic, step).generate(); }, name});
     }

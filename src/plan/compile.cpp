@@ -36,6 +36,17 @@ class Pipeline {
   int count_ = 0;
 };
 
+std::string list_steps(const Plan& plan) {
+  std::string text;
+  for (const Stage& stage : plan.stages) {
+    for (const Step& step : stage.steps) {
+      const auto kernel_name = [&](const Launch& launch) { return plan.kernels[launch.kernel].name; };
+      text += format("{}: {}  # {:?}\n", join(step.launches, " ", kernel_name), step.tactic, step.origins);
+    }
+  }
+  return text;
+}
+
 Plan compile_as(std::string_view stage, Graph graph, const Target& target, const CompileOptions& options,
                 const Facts& facts) {
   const TypicalSizes typical(graph.symbols.size(), facts.typical_symbols);
@@ -52,7 +63,9 @@ Plan compile_as(std::string_view stage, Graph graph, const Target& target, const
 
   const std::vector<Group> groups = form_groups(graph, options.fuse, typical);
   if (options.dump) pipeline.write("groups", join(groups, "", [](const Group& group) { return to_string(group); }));
-  return build_plan(graph, groups, target, options, facts, typical);
+  Plan plan = build_plan(graph, groups, target, options, facts, typical);
+  if (options.dump) pipeline.write("steps", list_steps(plan));
+  return plan;
 }
 
 }  // namespace

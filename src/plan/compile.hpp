@@ -17,6 +17,8 @@ namespace kiln {
 struct CompileOptions {
   Precision precision = Precision::Tf32;
   bool fuse = true;
+  // Of a step's tactics, only those whose name has all these words are used, if there are any such.
+  std::string tactic_filter;
   // If set, receives the graph after each pass and each kernel's PTX, under a name that is safe for a file.
   std::function<void(std::string_view name, std::string_view text)> dump;
 };

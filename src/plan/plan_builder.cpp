@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <sstream>
 #include <unordered_map>
 #include <utility>
 
@@ -17,6 +18,21 @@ namespace {
 // Leaves room for the last block to reach past the end.
 constexpr int64_t kIndexMargin = int64_t{1} << 20;
 constexpr int64_t kLargestNarrowCount = (int64_t{1} << 31) - kIndexMargin;
+
+bool has_words(const std::string& name, const std::string& words) {
+  std::istringstream stream(words);
+  const std::string padded = " " + name + " ";
+  for (std::string word; stream >> word;) {
+    if (padded.find(" " + word + " ") == std::string::npos) return false;
+  }
+  return true;
+}
+
+std::vector<Tactic> filtered(std::vector<Tactic> tactics, const std::string& words) {
+  const auto is_refused = [&](const Tactic& tactic) { return !has_words(tactic.name, words); };
+  if (!words.empty() && !std::all_of(tactics.begin(), tactics.end(), is_refused)) std::erase_if(tactics, is_refused);
+  return tactics;
+}
 
 // Cheapest first, but with the near variants of a better tactic after all the others.
 std::vector<Tactic> ranked(std::vector<Tactic> tactics) {
@@ -203,7 +219,7 @@ class PlanBuilder final : public StepContext {
     if (const auto first = generated_.find(step.problem); is_repeatable && first != generated_.end())
       return repeat(first->second, step);
 
-    const std::vector<Tactic> tactics = ranked(tactics_for(group));
+    const std::vector<Tactic> tactics = ranked(filtered(tactics_for(group), options_.tactic_filter));
     if (tactics.empty()) {
       fail(ErrorKind::Unsupported, "no kernel for {} fits in {} bytes of shared memory", step.origins,
            target_.shared_bytes_per_block);

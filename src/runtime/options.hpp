@@ -27,6 +27,7 @@ struct EngineOptions {
   // What is compiled.
   Precision precision = Precision::Tf32;
   bool fuse = true;
+  std::string tactic_filter;
   int target_sm = 0;             // an older compute capability to hold to, such as 86; 0 for the device's own
   int64_t max_shared_bytes = 0;  // a block; 0 for the device's limit
 

@@ -68,9 +68,9 @@ Services::Services(const std::shared_ptr<GpuContext>& context, EngineOptions eng
       target(limited_target(context->device(), options.target_sm, options.max_shared_bytes)),
       driver_key(Fingerprint::of(
           format("cubin {} {} {}", context->device().compute_capability, driver().version, driver().simulated))),
-      compiler_key(driver_key.then(Fingerprint::of(
-          format("{} {} {} {} {} {}", build_identity(), context->device().name, target.description(),
-                 static_cast<int>(options.precision), options.fuse, options.tune ? options.tuning_candidates : 0)))),
+      compiler_key(driver_key.then(Fingerprint::of(format(
+          "{} {} {} {} {} {} {}", options.tactic_filter, build_identity(), context->device().name, target.description(),
+          static_cast<int>(options.precision), options.fuse, options.tune ? options.tuning_candidates : 0)))),
       dump_prefix(next_dump_prefix(options.dump_folder)),
       shared(SharedState::of(context)),
       cache(options.cache_folder, options.cache_bytes, options.logger),
@@ -83,7 +83,7 @@ Services::~Services() {
 }
 
 CompileOptions Services::compile_options(const std::string& label) const {
-  CompileOptions result{options.precision, options.fuse};
+  CompileOptions result{options.precision, options.fuse, options.tactic_filter};
   if (!label.empty() && !options.dump_folder.empty()) {
     result.dump = [this, label](std::string_view name, std::string_view text) {
       dump(format("{}.{}", label, name), text);

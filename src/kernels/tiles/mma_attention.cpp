@@ -232,7 +232,7 @@ std::vector<Tactic> attention_tactics(const Group& group, const StepContext& con
       if (tiles.bytes > context.target().shared_bytes_per_block ||
           (estimate_registers(tactic, tiles, false) + in_flight > 244 && !is_last_resort))
         continue;
-      const std::string name = format("mma {} queries, {} keys, warps {}x{}", tactic.rows(), tactic.keys(),
+      const std::string name = format("mma queries={} keys={} warps={}x{}", tactic.rows(), tactic.keys(),
                                       tactic.warps_along_rows, tactic.warps_along_keys);
       tactics.push_back({name, estimate_cycles(tactic, tiles, group, attention, context),
                          [&group, tactic](StepContext& step) { MmaAttention(group, tactic, step).generate(); }, name});

@@ -110,11 +110,12 @@ std::vector<Tactic> mma_matmul_tactics(const Group& group, const StepContext& co
           tactic.stages = stages;
           if (!is_viable(tactic, product, target)) continue;
           const std::string family =
-              format("mma {}x{} warps {}x{}x{} split {}", tactic.rows, tactic.columns, tactic.warps_along_rows,
+              format("mma tile={}x{} warps={}x{}x{} split={}", tactic.rows, tactic.columns, tactic.warps_along_rows,
                      tactic.warps_along_columns, tactic.warps_along_depth, splits);
-          tactics.push_back(
-              {format("{} stages {}x{}B", family, stages, chunks * kChunkBytes), estimate_cycles(tactic, sizes, target),
-               [&group, tactic](StepContext& step) { generate_mma_matmul(group, tactic, step); }, family});
+          tactics.push_back({format("{} stages={} depth={}", family, stages, chunks * kChunkBytes),
+                             estimate_cycles(tactic, sizes, target),
+                             [&group, tactic](StepContext& step) { generate_mma_matmul(group, tactic, step); },
+                             family});
         }
       }
     }

@@ -1,0 +1,114 @@
+import ml_dtypes
+import numpy as np
+import pytest
+from references import attention
+from support import Graph, random
+from support.plans import check_plan, kernels
+
+# The weights are rounded to the operands' type before the second product, as well as the result after it.
+TOLERANCE = {np.float16: 3e-3, ml_dtypes.bfloat16: 2.4e-2, np.float32: 5e-3}
+
+
+def attention_model(dtype, shapes, mask_shape=None, guard_nan=False):
+    g = Graph()
+    q, k, v = (g.input(name, dtype, shape) for name, shape in zip("qkv", shapes, strict=True))
+    scores = g.Mul(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), np.array(0.125, dtype))
+    weights = g.Softmax(g.Add(scores, g.input("mask", dtype, mask_shape)) if mask_shape else scores, axis=-1)
+    if guard_nan:
+        weights = g.Where(g.IsNaN(weights), np.array(0, dtype), weights)
+    return g.model(g.MatMul(weights, v))
+
+
+def operands(shapes, dtype):
+    return {name: random(shape, dtype, seed=seed) for seed, (name, shape) in enumerate(zip("qkv", shapes, strict=True))}
+
+
+def reference(q, k, v, mask=0.0):
+    return attention(q, k, v, 0.125, mask)
+
+
+def check_attention(folder, queries, keys, head=64, channels=64, dtype=np.float16, **options):
+    shapes = [[1, 2, queries, head], [1, 2, keys, head], [1, 2, keys, channels]]
+    options = {"reference": reference, "tolerance": TOLERANCE[dtype], "kiln_precision": "tf32", **options}
+    check_plan(folder, attention_model(dtype, shapes), operands(shapes, dtype), **options)
+    assert kernels(folder) == ["attention"]
+
+
+@pytest.mark.parametrize(
+    "tactic",
+    [
+        "queries=128 keys=64 warps=4x1",
+        "queries=128 keys=128 warps=8x1",
+        "queries=64 keys=32",
+        "queries=64 keys=128 warps=4x2",
+        "queries=32 keys=128 warps=2x4",
+        "queries=16 keys=256 warps=1x8",
+        "queries=16 keys=16",
+    ],
+)
+@pytest.mark.parametrize("keys", [5, 256, 300])
+def test_tilings(tmp_path, tactic, keys):
+    check_attention(tmp_path, 131, keys, tactic=f"mma {tactic}")
+
+
+@pytest.mark.parametrize(("head", "channels"), [(8, 8), (32, 32), (40, 40), (80, 24), (96, 96), (128, 128), (256, 256)])
+def test_head_sizes(tmp_path, head, channels):
+    check_attention(tmp_path, 35, 70, head, channels)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float32])
+@pytest.mark.needs_sm(80)
+def test_types(tmp_path, dtype):
+    check_attention(tmp_path, 50, 77, dtype=dtype)
+
+
+def test_each_generation(tmp_path, target_sm):
+    check_attention(tmp_path, 70, 150, nv_target_sm=target_sm)
+
+
+def test_masks_at_any_size_from_one_plan(tmp_path):
+    model = attention_model(np.float16, [[None, 2, None, 32]] * 3, [None, 1, None, None])
+    feed_sets = []
+    for batch, queries, keys, mask_rows in [(2, 9, 9, 1), (1, 70, 133, 70), (3, 1, 40, 1), (1, 3, 1, 3)]:
+        feeds = operands([[batch, 2, queries, 32], [batch, 2, keys, 32], [batch, 2, keys, 32]], np.float16)
+        visible = random([batch, 1, mask_rows, keys], np.bool_) | (np.arange(keys) == keys - 1)
+        feed_sets.append({**feeds, "mask": np.where(visible, 0, -np.inf).astype(np.float16)})
+    check_plan(tmp_path, model, *feed_sets, reference=reference, tolerance=TOLERANCE[np.float16], specialize=False)
+    assert kernels(tmp_path) == ["attention"]
+
+
+@pytest.mark.parametrize("guard_nan", [False, True])
+def test_a_row_that_is_masked_entirely(tmp_path, guard_nan):
+    shapes = [[1, 2, 20, 32]] * 3
+    mask = np.zeros([1, 1, 20, 20], np.float16)
+    mask[0, 0, 3] = -np.inf
+
+    def expected(**feeds):
+        with np.errstate(invalid="ignore"):
+            return np.nan_to_num(reference(**feeds)) if guard_nan else reference(**feeds)
+
+    model = attention_model(np.float16, shapes, mask.shape, guard_nan)
+    check_plan(
+        tmp_path,
+        model,
+        {**operands(shapes, np.float16), "mask": mask},
+        reference=expected,
+        tolerance=TOLERANCE[np.float16],
+    )
+    assert kernels(tmp_path) == ["attention"]
+
+
+def test_a_self_attention_block_is_three_kernels(tmp_path):
+    g = Graph()
+    x = g.input("x", np.float32, [2, 19, 64])
+
+    def heads(seed, perm):
+        projected = g.MatMul(x, random([64, 64], seed=seed, scale=0.125))
+        projected = projected if seed == 2 else g.Add(projected, random([64], seed=seed))
+        return g.Transpose(g.Reshape(projected, [2, 19, 4, 16]), perm=perm)
+
+    scores = g.MatMul(g.Mul(heads(1, [0, 2, 1, 3]), 0.5), g.Mul(heads(2, [0, 2, 3, 1]), 0.5))
+    mixed = g.Transpose(g.MatMul(g.Softmax(scores, axis=-1), heads(3, [0, 2, 1, 3])), perm=[0, 2, 1, 3])
+    model = g.model(g.Add(g.MatMul(g.Reshape(mixed, [2, 19, 64]), random([64, 64], seed=4, scale=0.125)), x))
+    check_plan(tmp_path, model, {"x": random([2, 19, 64])}, kiln_precision="tf32", tolerance=TOLERANCE[np.float32])
+    assert kernels(tmp_path) == ["matmul", "attention", "matmul"]

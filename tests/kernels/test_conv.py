@@ -1,0 +1,71 @@
+import ml_dtypes
+import numpy as np
+import pytest
+from references import conv
+from support import Graph, random
+from support.plans import check_plan, kernels
+
+CASES = {
+    "3x3": ([2, 64, 13, 11], [72, 64, 3, 3], {"pads": [1, 1, 1, 1]}),
+    "strided": ([2, 64, 15, 14], [32, 64, 3, 3], {"pads": [1, 1, 1, 1], "strides": [2, 2]}),
+    "strided 1x1": ([3, 64, 9, 10], [64, 64, 1, 1], {"strides": [2, 2]}),
+    "1x1": ([2, 24, 9, 7], [40, 24, 1, 1], {}),
+    "dilated, uneven pads": ([1, 16, 14, 17], [9, 16, 3, 2], {"pads": [0, 3, 2, 1], "dilations": [2, 3]}),
+    "stem": ([2, 3, 31, 33], [16, 3, 7, 7], {"pads": [3, 3, 3, 3], "strides": [2, 2]}),
+    "odd channels": ([1, 5, 10, 10], [3, 5, 3, 3], {"pads": [1, 1, 1, 1]}),
+    "patches": ([2, 3, 17, 24], [24, 3, 4, 4], {"strides": [4, 4]}),
+    "groups": ([2, 32, 8, 8], [24, 8, 3, 3], {"pads": [1, 1, 1, 1], "group": 4}),
+    "narrow groups": ([1, 12, 8, 8], [6, 4, 3, 3], {"group": 3}),
+    "depthwise": ([2, 24, 11, 11], [24, 1, 5, 5], {"pads": [2, 2, 2, 2], "strides": [2, 2], "group": 24}),
+    "depthwise multiplier": ([1, 4, 9, 9], [12, 1, 3, 3], {"group": 4}),
+    "1-D": ([2, 80, 101], [64, 80, 3], {"pads": [1, 1], "strides": [2]}),
+    "3-D": ([1, 8, 5, 6, 7], [16, 8, 2, 3, 3], {"pads": [1, 0, 1, 0, 1, 1], "strides": [1, 2, 1]}),
+}
+
+
+def check_conv(folder, input_shape, weight_shape, attributes, dtype=np.float16, dynamic=False, **options):
+    w = random(weight_shape, dtype, scale=np.prod(weight_shape[1:]) ** -0.5)
+    bias = random(weight_shape[:1], dtype)
+    declared = [None if dynamic and axis != 1 else size for axis, size in enumerate(input_shape)]
+    g = Graph(22)
+    model = g.model(g.Relu(g.Conv(g.input("x", dtype, declared), w, bias, **attributes)))
+
+    def reference(x):
+        return np.maximum(conv(x, w, **attributes) + bias.astype(np.float64).reshape(-1, *[1] * (x.ndim - 2)), 0)
+
+    feeds = {"x": random(input_shape, dtype, seed=1)}
+    check_plan(folder, model, feeds, reference=reference, specialize=not dynamic, **options)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_forms(tmp_path, case, dynamic):
+    check_conv(tmp_path, *CASES[case], dynamic=dynamic)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "tolerance"),
+    [
+        (np.float16, "tf32", None),
+        (ml_dtypes.bfloat16, "tf32", None),
+        (np.float32, "tf32", "tf32"),
+        (np.float32, "strict", None),
+    ],
+)
+@pytest.mark.parametrize("case", ["strided", "stem"])
+def test_types_on_each_generation(tmp_path, target_sm, case, dtype, precision, tolerance):
+    check_conv(tmp_path, *CASES[case], dtype, nv_target_sm=target_sm, kiln_precision=precision, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("tactic", ["tile=256x128", "tile=128x128", "tile=256x64", "tile=32x32 split=2", "tile=16x16"])
+def test_tilings(tmp_path, tactic):
+    check_conv(tmp_path, *CASES["3x3"], tactic=f"mma {tactic}")
+
+
+def test_layers_stay_channels_last_and_take_their_neighbours_in(tmp_path):
+    first, second = random([16, 8, 3, 3], scale=0.1), random([12, 16, 3, 3], scale=0.1)
+    g = Graph()
+    hidden = g.Relu(g.Conv(g.input("x", np.float32, [1, 8, 9, 10]), first, pads=[1, 1, 1, 1]))
+    model = g.model(g.DepthToSpace(g.Conv(hidden, second, pads=[1, 1, 1, 1]), blocksize=2, mode="CRD"))
+    check_plan(tmp_path, model, {"x": random([1, 8, 9, 10])})
+    assert kernels(tmp_path) == ["pointwise", "conv", "conv"]

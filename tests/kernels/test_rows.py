@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+from references import normalize, softmax
+from support import Graph, random, single_node
+from support.plans import check_plan, kernels
+
+
+@pytest.mark.parametrize("length", [1, 3, 32, 197, 768, 5000])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_softmax_is_one_kernel(tmp_path, length, dtype, dynamic):
+    model, feeds = single_node("Softmax", random([7, length], dtype, scale=3), dynamic=dynamic)
+    check_plan(tmp_path, model, feeds, reference=lambda x0: softmax(x0), specialize=not dynamic)
+    assert len(kernels(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("threads", [1, 4, 32, 128, 512])
+def test_layer_norm_on_any_number_of_threads(tmp_path, threads):
+    scale, bias = random([2056], np.float16), random([2056], np.float16, seed=1)
+    x = (random([9, 2056]) + 50).astype(np.float16)
+    model, feeds = single_node("LayerNormalization", x, scale, bias, constants=(1, 2), dynamic=False)
+    check_plan(
+        tmp_path,
+        model,
+        feeds,
+        reference=lambda x0: normalize(x0, -1) * scale + bias,
+        tactic=f"threads_per_row={threads}",
+    )
+    assert kernels(tmp_path) == ["reduce_rows"]
+
+
+@pytest.mark.parametrize("threads", [1, 2, 16, 256])
+def test_softmax_down_columns(tmp_path, threads):
+    model, feeds = single_node("Softmax", random([2, 300, 40], np.float16), axis=1, dynamic=False)
+    check_plan(tmp_path, model, feeds, reference=lambda x0: softmax(x0, 1), tactic=f"threads_per_row={threads}")
+    assert kernels(tmp_path) == ["reduce_columns"]
+
+
+def test_norms_that_are_spelt_out_are_one_kernel_each(tmp_path):
+    g = Graph()
+    x = g.input("x", np.float32, ["batch", "length", 96])
+    centred = g.Sub(x, g.ReduceMean(x, [-1]))
+    layer = g.Div(centred, g.Sqrt(g.Add(g.ReduceMean(g.Pow(centred, 2.0), [-1]), 1e-5)))
+    y = g.input("y", np.float32, ["rows", 96])
+    root_mean_square = g.Mul(y, g.Reciprocal(g.Sqrt(g.Add(g.ReduceMean(g.Mul(y, y), [-1]), 1e-6))))
+    model = g.model(g.Add(g.Mul(layer, random([96])), random([96], seed=1)), g.Mul(random([96]), root_mean_square))
+    check_plan(tmp_path, model, {"x": random([2, 5, 96]), "y": random([3, 96])}, specialize=False, optimize=False)
+    assert kernels(tmp_path) == ["reduce_rows"] * 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"), [([100_003], [0]), ([2, 70_000], [1]), ([20_001, 24], [0]), ([3, 9000, 2, 4], [1, 3])]
+)
+def test_long_sums_take_two_stages(tmp_path, shape, axes):
+    model, feeds = single_node("ReduceSum", random(shape, low=0, high=1), axes, dynamic=False)
+    check_plan(tmp_path, model, feeds, reference=lambda x0: x0.sum(tuple(axes), keepdims=True))
+    assert len(kernels(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("side", [6, 50])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_group_norm_after_a_convolution(tmp_path, side, dtype):
+    w = random([64, 8, 1, 1], dtype)
+    g = Graph()
+    grouped = g.Reshape(g.Conv(g.input("x", dtype, [2, 8, side, side]), w), [0, 8, -1])
+    normalized = g.InstanceNormalization(grouped, np.ones(8, dtype), np.zeros(8, dtype))
+    model = g.model(g.Reshape(normalized, [2, 64, side, side]))
+
+    def reference(x):
+        y = np.einsum("nchw,fc->nfhw", x, w[:, :, 0, 0].astype(np.float64))
+        return normalize(y.reshape(2, 8, -1), -1).reshape(y.shape)
+
+    check_plan(tmp_path, model, {"x": random([2, 8, side, side], dtype)}, reference=reference)
+
+
+@pytest.mark.parametrize("vectors", [1, 2, 4])
+def test_large_maps(tmp_path, vectors):
+    bias = random([64], np.float16)
+    model, feeds = single_node("Add", random([36 * 1024, 64], np.float16), bias, constants=(1,), dynamic=False)
+    check_plan(tmp_path, model, feeds, reference=lambda x0: x0 + bias, tactic=f"vectors={vectors}")
