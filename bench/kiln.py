@@ -90,7 +90,8 @@ def _measure(task: Task, variant: Variant, options: argparse.Namespace, turns: T
     if options.alone:
         turns.monopolise()
     start = time.perf_counter()
-    session = BoundSession(task.model, data, variant.provider_options, options.cpu)
+    dumping = {"kiln_dump_dir": str(options.results / f"{task.name}.{variant.name}")} if options.dump else {}
+    session = BoundSession(task.model, data, variant.provider_options | dumping, options.cpu)
     session.run()
     startup_s = time.perf_counter() - start
     first_error = session.error()

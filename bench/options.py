@@ -57,6 +57,7 @@ def make_parser(benchmark: str, description: str | None) -> argparse.ArgumentPar
         metavar="NAME[:KEY=VALUE,...]",
         help="a column for Kiln with these provider options, or environment variables if in upper case; repeatable",
     )
+    parser.add_argument("--dump", action="store_true", help="keep graphs, PTX and tuning tables with the results")
     parser.add_argument("--profile", action="store_true", help="also list Kiln's time by kernel")
     parser.add_argument("--alone", action="store_true", help="start Kiln's sessions one at a time, for true start-ups")
     parser.add_argument("--cpu", action="store_true", help="run ONNX Runtime's CPU provider in Kiln's place")
