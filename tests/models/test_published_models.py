@@ -7,7 +7,8 @@ import onnxruntime_ep_kiln as kiln
 from support import assert_close, cpu_session, is_simulated, kiln_session, partitions, random
 from support.published import published, with_floats_as
 
-# The tolerances are for a whole network: rounding accumulates over some twenty layers.
+# The tolerances are for a whole network. TF32 and fp16 both keep 10 bits: rounding only the operands of ResNet's
+# convolutions to that, on the CPU, moves a logit by up to 0.5% of the logits' typical size.
 MODES = [
     pytest.param(np.float16, {}, 2e-2, id="fp16"),
     pytest.param(np.float32, {}, 1e-2, id="tf32"),
@@ -72,7 +73,7 @@ def test_resnet18_classifies_as_the_cpu_does(dtype, options, tolerance):
         images = pictures(*shape).astype(dtype)
         (actual,) = session.run(None, {"images": images})
         (expected,) = oracle.run(None, {"images": images.astype(np.float32)})
-        assert_close(actual, expected, tolerance / 4, f"logits at {shape}")
+        assert_close(actual, expected, min(tolerance, 1e-2), f"logits at {shape}")
         # Two classes whose logits round to neighbouring fp16 numbers are a tie.
         chosen = np.take_along_axis(expected, actual.argmax(axis=1, keepdims=True), axis=1)[:, 0]
         assert (expected.max(axis=1) - chosen <= np.spacing(np.abs(chosen).astype(np.float16))).all(), shape
