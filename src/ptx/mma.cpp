@@ -109,6 +109,12 @@ Values as_left(const Accumulators& results, int step, DType type) {
   return words;
 }
 
+Values as_operand(const Values& words, DType type) {
+  Values operand;
+  append(operand, words, type);
+  return operand;
+}
+
 void multiply(const Accumulators& sums, std::span<const Value> left, std::span<const Value> right, DType type) {
   for (int row = 0; row < sums.row_tiles(); ++row) {
     for (int turn = 0; turn < sums.column_tiles(); ++turn) {

@@ -47,6 +47,9 @@ Values load_right_transposed(const TilePlace& place, int column_tiles, int step,
 // One step of a product's results, as the left operand of the next.
 Values as_left(const Accumulators& results, int step, DType type);
 
+// Words that were loaded some other way, made fit for `multiply`.
+Values as_operand(const Values& words, DType type);
+
 void multiply(const Accumulators& sums, std::span<const Value> left, std::span<const Value> right, DType type);
 
 // The same step in exact F32 arithmetic, without tensor cores.

@@ -4,7 +4,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 from support.compare import assert_outputs_close, check, random
 from support.graphs import Graph
-from support.sessions import kiln_session, run
+from support.sessions import cpu_session, kiln_session, run
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 KINDS = [("RNN", {}), ("GRU", {}), ("GRU", {"linear_before_reset": 1}), ("LSTM", {})]
@@ -113,6 +113,24 @@ def test_sixteen_bits(dtype):
     assert_outputs_close(
         run(kiln_session(model), feeds(6, 3)), ReferenceEvaluator(wide_model).run(None, wide_feeds(6, 3))
     )
+
+
+@every_kind
+@pytest.mark.parametrize("dtype, units, batch", [(np.float16, 264, 33), (ml_dtypes.bfloat16, 256, 32), (np.float32, 520, 9)])
+def test_tensor_cores(op_type, attributes, dtype, units, batch):
+    check_on_tensor_cores(op_type, dtype, units, batch, {}, **attributes)
+
+
+def test_tensor_cores_with_wide_tiles(target_sm):
+    check_on_tensor_cores("LSTM", np.float16, 776, 41, {"nv_target_sm": target_sm})
+
+
+def check_on_tensor_cores(op_type, dtype, units, batch, options, **attributes):
+    model, feeds = layer(op_type, units, "bias hidden cell", dtype, **attributes)
+    wide_model, wide_feeds = layer(op_type, units, "bias hidden cell", rounded_to=dtype, **attributes)
+    session = kiln_session(model, kiln_specialize="eager", kiln_tuning="0", **options)
+    expected = cpu_session(wide_model).run(None, wide_feeds(2, batch))
+    assert_outputs_close(run(session, feeds(2, batch)), expected, "tf32" if dtype == np.float32 else None)
 
 
 def test_no_steps_or_no_sequences():

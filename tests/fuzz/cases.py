@@ -51,14 +51,24 @@ class Case:
         is_strict = not self.is_half and self.options["kiln_precision"] == "strict"
         oracle = cpu_session(self.model(False))
         expected = [oracle.run(None, self.feeds(run, False)) for run in range(RUNS)]
+        options = {**self.options, "optimize": self.options["optimize"] and self._survives_optimizing(expected[0])}
         try:
-            session = kiln_session(self.model(self.is_half), **self.options)
+            session = kiln_session(self.model(self.is_half), **options)
             for run in (*range(RUNS), 0):
                 actual = session.run(None, self.feeds(run, self.is_half))
                 assert_outputs_close(actual, expected[run], STRICT_TOLERANCE if is_strict else TOLERANCE)
         except Exception as error:
             return error
         return None
+
+    def _survives_optimizing(self, expected):
+        """ONNX Runtime's own rewrites break some graphs, such as a Pad with axes between transposes."""
+        try:
+            session = cpu_session(self.model(False), optimize=True, quiet=True)
+            assert_outputs_close(session.run(None, self.feeds(0, False)), expected, STRICT_TOLERANCE)
+        except Exception:
+            return False
+        return True
 
     def describe(self):
         shapes = {x.name: [array.shape for array in self.values[x.name]] for x in self.inputs}

@@ -158,6 +158,9 @@ class Draft:
         except Exception as error:
             raise Unsuitable from error
         self.nodes.append(node)
+        if op_type in ("Sigmoid", "Gelu"):  # in 16 bits, their error is partly absolute
+            for (y,), x in zip(noisy, values[0].arrays):
+                y += ROUNDING / 2 * (np.minimum(np.abs(x), 8) if op_type == "Gelu" else 1)
         is_exact = op_type in EXACT and all(x.is_exact for x in given.values())
         results = [
             self._made(Value(name, [y[n] for y in exact], [y[n] for y in noisy], is_exact))

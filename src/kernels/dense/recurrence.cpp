@@ -1,11 +1,9 @@
 // One kernel runs all steps. A piece of work is a tile of units and sequences in one phase of one step. Blocks draw the
 // pieces in order, fetch their weights, and only then wait for the previous phase, so that the fetch costs no time.
-// A warp splits the sum over the previous state among its lanes, and ends with one unit of one sequence in each.
 #include <algorithm>
 #include <map>
-#include <numeric>
 
-#include "kernels/dense/generators.hpp"
+#include "kernels/dense/recurrent_product.hpp"
 #include "kernels/operation.hpp"
 
 namespace kiln::dense {
@@ -16,9 +14,9 @@ using ptx::Type;
 enum Operand : uint8_t { kDrive, kWeights, kInitial, kLengths, kParameters };
 
 // Evaluates expressions of Results and constants.
-class Cell {
+class Evaluator {
  public:
-  explicit Cell(const ptx::Values& results) : results_(results) {}
+  explicit Evaluator(const ptx::Values& results) : results_(results) {}
 
   ptx::Value operator()(const Expr& expr) {
     visit(expr, [&](const Expr& part) {
@@ -43,102 +41,49 @@ class Cell {
   std::map<Fingerprint, ptx::Value> known_;
 };
 
-// Sums each of n values over the warp, leaving the sum of value `lane % n` in each lane. Every exchange halves the
-// number of values that a lane holds.
-ptx::Value sum_and_distribute(ptx::Values values) {
-  int mask = 1;
-  for (; values.size() > 1; mask *= 2) {
-    const ptx::Value is_odd = (ptx::lane_index() & mask) != 0;
-    ptx::Values halved;
-    for (size_t n = 0; n < values.size(); n += 2) {
-      const ptx::Value given = select(is_odd, values[n], values[n + 1]);
-      halved.push_back(select(is_odd, values[n + 1], values[n]) + shuffle_xor(given, mask));
-    }
-    values = std::move(halved);
-  }
-  return reduce_lanes(values[0], std::plus<>(), mask);
-}
-
-struct Tiling {
-  int warp_units;
-  int warp_sequences;
-  int sequence_warps;
-  int width;  // consecutive terms of a lane
-
-  int block_units() const { return warp_units * kWarps / sequence_warps; }
-  int block_sequences() const { return warp_sequences * sequence_warps; }
-  int chunk() const { return width * ptx::kWarpSize; }
-};
-
 class RecurrenceKernel {
  public:
   RecurrenceKernel(const Recurrence& recurrence, const Job& job, BufferId control)
-      : recurrence_(recurrence),
-        job_(job),
-        control_(control),
-        writer_(job.context),
-        type_(job.input(kDrive).type),
-        steps_(job.input(kDrive).shape[0]),
-        batch_(job.input(kDrive).shape[1]),
-        directions_(static_cast<int>(recurrence.backward.size())),
-        units_(static_cast<int>(job.input(kDrive).shape[4].constant())),
-        state_count_(product(job.input(kInitial).shape)),
-        states_(job.context.add_scratch(2 * state_count_ * size_of(type_))) {
-    const bool is_wide = size_of(type_) == 8;
-    tiling_.warp_sequences = job.fit(batch_, 1, is_wide ? 4 : 8);
-    tiling_.sequence_warps = job.fit(ceil_div(batch_, tiling_.warp_sequences), 1, 2);
-    tiling_.warp_units = (tiling_.warp_sequences == 8 ? 2 : 1) * (recurrence.inputs.gates == 1 ? 2 : 1);
-    tiling_.width = std::gcd(units_, is_wide ? 2 : 4);
-  }
+      : recurrence_(recurrence), job_(job), control_(control), writer_(job.context) {}
 
   void generate() {
-    const auto phases = static_cast<int>(recurrence_.phases.size());
-    const Shape tiles{directions_, ceil_div(batch_, tiling_.block_sequences()),
-                      ceil_div(Dim(units_), tiling_.block_units())};
-    const Dim pieces = steps_ * phases * product(tiles);
+    const Shape tiles{directions_, ceil_div(batch_, product_->tile_sequences()), ceil_div(Dim(units_), product_->tile_units())};
+    const Dim pieces = steps_ * phases_ * product(tiles);
     start_kernel();
     ptx::do_while([&] {
       const ptx::Value piece = widen(draw_ticket(writer_.writes(control_), ptx::shared_memory()));
       ptx::exit_if(piece >= writer_.size(pieces));
-      const ptx::Values place = writer_.unflatten(piece, concatenate(Shape{steps_ * phases}, tiles));
-      locate(place[0], place[1], place[2], place[3]);
-      earlier_pieces_ = convert(round_ * writer_.size(product(tiles)), Type::U64);
-      for (int phase = 0; phase < phases; ++phase) ptx::if_then(round_ % phases == phase, [&] { run_phase(phase); });
+      locate(writer_.unflatten(piece, concatenate(Shape{steps_ * phases_}, tiles)));
+      const ptx::Value earlier_pieces = convert(round_ * writer_.size(product(tiles)), Type::U64);
+      for (int phase = 0; phase < phases_; ++phase) {
+        ptx::if_then(round_ % phases_ == phase, [&] { run_phase(phase, earlier_pieces); });
+      }
       publish_progress(progress(), 1);
       return true;
     });
     // Blocks beyond one phase's fetch ahead for the next, but not at the price of sharing a processor.
     const Dim blocks = min(2 * product(tiles), job_.processors() * (1 + is_above(product(tiles), job_.processors())));
-    writer_.launch("recurrence", {.grid = {min(blocks, pieces), 1, 1}, .threads = kThreads, .shared_bytes = 8});
+    writer_.launch("recurrence", {.grid = {min(blocks, pieces), 1, 1}, .threads = kThreads, .shared_bytes = std::max(product_->shared_bytes(), 8)});
   }
 
  private:
-  using Chunk = std::vector<ptx::Values>;  // a lane's weights, for each gate and then each unit
+  // One unit of one sequence.
+  struct Cell : RecurrentProduct::Cell {
+    ptx::Value is_active;  // the sequence has this step
+    ptx::Values inputs;
+  };
 
   ptx::Value widen(const ptx::Value& x) const { return convert(x, writer_.index_type()); }
   ptx::Address progress() { return writer_.writes(control_) + 8; }
-  ptx::Value is_unit(const ptx::Value& unit) const {
-    return units_ % tiling_.block_units() == 0 ? true : unit < units_;
-  }
 
-  void locate(const ptx::Value& round, const ptx::Value& direction, const ptx::Value& sequence_tile,
-              const ptx::Value& unit_tile) {
-    round_ = round;
-    direction_ = direction;
-    const ptx::Value warp = widen(ptx::warp_index());
-    first_sequence_ =
-        sequence_tile * tiling_.block_sequences() + warp % tiling_.sequence_warps * tiling_.warp_sequences;
-    first_unit_ = unit_tile * tiling_.block_units() + warp / tiling_.sequence_warps * tiling_.warp_units;
-    const ptx::Value lane = widen(ptx::lane_index());
-    sequence_ = first_sequence_ + lane % tiling_.warp_sequences;
-    unit_ = first_unit_ + lane / tiling_.warp_sequences;
-    has_cell_ =
-        (lane < tiling_.warp_units * tiling_.warp_sequences) & (sequence_ < writer_.size(batch_)) & is_unit(unit_);
-
-    const ptx::Value count = round / static_cast<int>(recurrence_.phases.size());
+  void locate(const ptx::Values& place) {
+    round_ = place[0];
+    direction_ = place[1];
+    first_sequence_ = place[2] * product_->tile_sequences();
+    first_unit_ = place[3] * product_->tile_units();
     ptx::Value is_backward = false;
-    for (int n = 0; n < directions_; ++n) is_backward = is_backward | ((direction == n) & recurrence_.backward[n]);
-    step_ = select(is_backward, writer_.size(steps_ - 1) - count, count);
+    for (int n = 0; n < directions_; ++n) is_backward = is_backward | ((direction_ == n) & recurrence_.backward[n]);
+    step_ = select(is_backward, writer_.size(steps_ - 1) - round_ / phases_, round_ / phases_);
   }
 
   // Rounds take turns with the two halves of the scratch, but for the first to read and the last to write.
@@ -152,149 +97,97 @@ class RecurrenceKernel {
     return ((plane * directions_ + direction_) * writer_.size(batch_) + sequence) * units_ + unit;
   }
 
-  ptx::Value lane_term(const ptx::Value& chunk) const {
-    return chunk * tiling_.chunk() + widen(ptx::lane_index()) * tiling_.width;
-  }
-  ptx::Value has_term(const ptx::Value& chunk) const {
-    return units_ % tiling_.chunk() == 0 ? true : lane_term(chunk) < units_;
+  ptx::Address state_of(const ptx::Address& states, int state, const Cell& cell) {
+    return states.element(number_of(state, cell.sequence, cell.unit), size_of(type_));
   }
 
-  Chunk fetch_weights(const Recurrence::Phase& phase, const ptx::Value& chunk) {
-    const DType type = job_.input(kWeights).type;
-    const ptx::Value first =
-        (direction_ * (recurrence_.inputs.gates * units_) + first_unit_) * units_ + lane_term(chunk);
-    const ptx::Address address = writer_.reads(job_.input_buffer(kWeights)).element(first, size_of(type));
-    Chunk weights;
-    for (int64_t gate = phase.first_gate; gate < phase.end_gate; ++gate) {
-      for (int unit = 0; unit < tiling_.warp_units; ++unit) {
-        weights.push_back(load_vector(address.element((gate * units_ + unit) * units_, size_of(type)), type,
-                                      tiling_.width, is_unit(first_unit_ + unit) & has_term(chunk)));
-      }
-    }
-    return weights;
-  }
-
-  // `sums` has one for each row of the weights and then each sequence.
-  void accumulate(const Chunk& weights, const ptx::Address& source, const ptx::Value& chunk,
-                  const std::vector<ptx::Variable>& sums) {
-    const ptx::Address address = source.element(lane_term(chunk), size_of(type_));
-    for (int sequence = 0; sequence < tiling_.warp_sequences; ++sequence) {
-      const ptx::Value exists = (first_sequence_ + sequence < writer_.size(batch_)) & has_term(chunk);
-      const ptx::Values state =
-          load_vector(address.element(sequence * units_, size_of(type_)), type_, tiling_.width, exists);
-      for (size_t row = 0; row < weights.size(); ++row) {
-        const ptx::Variable& variable = sums[row * tiling_.warp_sequences + sequence];
-        ptx::Value sum = variable.get();
-        for (int term = 0; term < tiling_.width; ++term) sum = fma(weights[row][term], state[term], sum);
-        variable.set(sum);
-      }
-    }
-  }
-
-  // All but the states and the products, which have to wait.
-  ptx::Values fetch_cell_inputs(const Recurrence::Phase& phase) {
-    const Recurrence::Inputs& numbers = recurrence_.inputs;
-    const auto parameters =
-        static_cast<int>(job_.node.inputs.size() > kParameters ? job_.input(kParameters).shape[0].constant() : 0);
-    const auto fetch = [&](Operand operand, const ptx::Value& row) {
-      return ptx::load(writer_.reads(job_.input_buffer(operand)).element(row * units_ + unit_, size_of(type_)), type_,
-                       has_cell_);
+  // With all its inputs but the states and the products, which have to wait.
+  Cell fetch_cell(const Recurrence::Phase& phase, const RecurrentProduct::Cell& in_tile) {
+    Cell cell{{first_unit_ + in_tile.unit, first_sequence_ + in_tile.sequence}};
+    cell.exists = in_tile.exists & (cell.unit < units_) & (cell.sequence < writer_.size(batch_));
+    const auto fetch = [&](Operand operand, const ptx::Value& number) {
+      const DType type = job_.input(operand).type;
+      return ptx::load(writer_.reads(job_.input_buffer(operand)).element(number, size_of(type)), type, cell.exists);
     };
-    ptx::Values inputs(numbers.parameter(parameters));
-    const ptx::Value first_gate =
-        ((step_ * writer_.size(batch_) + sequence_) * directions_ + direction_) * numbers.gates;
-    for (int gate = phase.first_gate; gate < phase.end_gate; ++gate)
-      inputs[numbers.drive(gate)] = fetch(kDrive, first_gate + gate);
-    for (int n = 0; n < parameters; ++n)
-      inputs[numbers.parameter(n)] = fetch(kParameters, direction_ + n * directions_);
-    return inputs;
-  }
+    cell.is_active = step_ < widen(fetch(kLengths, cell.sequence));
 
-  void multiply(const Recurrence::Phase& phase, const std::vector<Chunk>& fetched, const ptx::Address& states,
-                ptx::Values& inputs) {
-    const int cells = tiling_.warp_units * tiling_.warp_sequences;
-    std::vector<ptx::Variable> sums;
-    for (int n = 0; n < (phase.end_gate - phase.first_gate) * cells; ++n) sums.emplace_back(zero());
-    const ptx::Address source = states.element(number_of(phase.source, first_sequence_, 0), size_of(type_));
-    const auto early = static_cast<int>(fetched.size());
-    for (int chunk = 0; chunk < early; ++chunk) accumulate(fetched[chunk], source, chunk, sums);
-    ptx::for_range(widen(early), chunk_count(), 1,
-                   [&](const ptx::Value& chunk) { accumulate(fetch_weights(phase, chunk), source, chunk, sums); });
+    const auto parameters = static_cast<int>(job_.node.inputs.size() > kParameters ? job_.input(kParameters).shape[0].constant() : 0);
+    cell.inputs.resize(numbers_.parameter(parameters));
+    const ptx::Value first_gate = ((step_ * writer_.size(batch_) + cell.sequence) * directions_ + direction_) * numbers_.gates;
     for (int gate = phase.first_gate; gate < phase.end_gate; ++gate) {
-      ptx::Values parts;
-      for (int cell = 0; cell < cells; ++cell) parts.push_back(sums[(gate - phase.first_gate) * cells + cell].get());
-      inputs[recurrence_.inputs.product(gate)] = sum_and_distribute(parts);
+      cell.inputs[numbers_.drive(gate)] = fetch(kDrive, (first_gate + gate) * units_ + cell.unit);
     }
+    for (int n = 0; n < parameters; ++n) {
+      cell.inputs[numbers_.parameter(n)] = fetch(kParameters, (direction_ + n * directions_) * units_ + cell.unit);
+    }
+    return cell;
   }
 
-  void update(int phase, const ptx::Values& inputs, const ptx::Value& is_active) {
-    const auto phases = static_cast<int>(recurrence_.phases.size());
-    const ptx::Address states =
-        states_at(round_ + 1, round_ + 1 == writer_.size(steps_ * phases), writer_.writes(job_.output_buffer(1)));
-    const DType output_type = job_.output(0).type;
-    const ptx::Address output =
-        writer_.writes(job_.output_buffer(0)).element(number_of(step_, sequence_, unit_), size_of(output_type));
+  void update(const Cell& cell, const std::vector<Expr>& next, bool ends_step) {
+    const ptx::Value is_last = round_ + 1 == writer_.size(steps_ * phases_);
+    const ptx::Address states = states_at(round_ + 1, is_last, writer_.writes(job_.output_buffer(1)));
+    Evaluator evaluate(cell.inputs);
+    for (int state = 0; state < numbers_.states; ++state) {
+      const ptx::Value value = select(cell.is_active, evaluate(next[state]), cell.inputs[numbers_.state(state)]);
+      ptx::store(state_of(states, state, cell), type_, value, cell.exists);
+    }
+    if (!ends_step) return;
+    const DType type = job_.output(0).type;
+    ptx::store(writer_.writes(job_.output_buffer(0)).element(number_of(step_, cell.sequence, cell.unit), size_of(type)), type,
+               select(cell.is_active, evaluate(next[0]), 0), cell.exists);
+  }
+
+  void run_phase(int number, const ptx::Value& earlier_pieces) {
+    const Recurrence::Phase& phase = recurrence_.phases[number];
+    const ptx::Value first_row = (direction_ * numbers_.gates + phase.first_gate) * units_ + first_unit_;
+    const RecurrentProduct::Tile tile{
+        writer_.reads(job_.input_buffer(kWeights)).element(first_row * units_, size_of(job_.input(kWeights).type)),
+        phase.end_gate - phase.first_gate, units_ - first_unit_, writer_.size(batch_) - first_sequence_};
+    product_->fetch(tile);
+    std::vector<Cell> cells;
+    for (const RecurrentProduct::Cell& in_tile : product_->cells(writer_.index_type())) cells.push_back(fetch_cell(phase, in_tile));
+
+    wait_for_progress(progress(), earlier_pieces, ptx::shared_memory());
+    const ptx::Address states = states_at(round_, round_ == 0, writer_.reads(job_.input_buffer(kInitial)));
+    for (Cell& cell : cells) {
+      for (int state = 0; state < numbers_.states; ++state) {
+        cell.inputs[numbers_.state(state)] = ptx::load(state_of(states, state, cell), type_, cell.exists);
+      }
+    }
+    const std::vector<ptx::Values> products =
+        product_->multiply(tile, states.element(number_of(phase.source, first_sequence_, 0), size_of(type_)));
+    for (size_t n = 0; n < cells.size(); ++n) {
+      for (int gate = 0; gate < tile.gates; ++gate) cells[n].inputs[numbers_.product(phase.first_gate + gate)] = products[gate][n];
+    }
     for (int direction = 0; direction < directions_; ++direction) {
-      ptx::if_then(has_cell_ & (direction_ == direction), [&] {
-        Cell cell(inputs);
-        const std::vector<Expr>& next = recurrence_.phases[phase].next[direction];
-        for (int state = 0; state < recurrence_.inputs.states; ++state) {
-          ptx::store(states.element(number_of(state, sequence_, unit_), size_of(type_)), type_,
-                     select(is_active, cell(next[state]), inputs[recurrence_.inputs.state(state)]));
-        }
-        if (phase + 1 == phases) ptx::store(output, output_type, select(is_active, cell(next[0]), zero()));
+      ptx::if_then(direction_ == direction, [&] {
+        for (const Cell& cell : cells) update(cell, phase.next[direction], number + 1 == phases_);
       });
     }
   }
-
-  void run_phase(int number) {
-    const Recurrence::Phase& phase = recurrence_.phases[number];
-    constexpr int kRegistersForWeightsAndSums = 128;
-    const int rows = (phase.end_gate - phase.first_gate) * tiling_.warp_units;
-    const int room = (kRegistersForWeightsAndSums * 4 / size_of(type_) / rows - tiling_.warp_sequences) / tiling_.width;
-    std::vector<Chunk> fetched;
-    for (int chunk = 0; chunk < std::min({room, chunk_count(), 8}); ++chunk)
-      fetched.push_back(fetch_weights(phase, chunk));
-    ptx::Values inputs = fetch_cell_inputs(phase);
-    const ptx::Value length =
-        ptx::load(writer_.reads(job_.input_buffer(kLengths)).element(sequence_, 4), DType::I32, has_cell_);
-
-    wait_for_progress(progress(), earlier_pieces_, ptx::shared_memory());
-    const ptx::Address states = states_at(round_, round_ == 0, writer_.reads(job_.input_buffer(kInitial)));
-    for (int state = 0; state < recurrence_.inputs.states; ++state) {
-      inputs[recurrence_.inputs.state(state)] =
-          ptx::load(states.element(number_of(state, sequence_, unit_), size_of(type_)), type_, has_cell_);
-    }
-    multiply(phase, fetched, states, inputs);
-    update(number, inputs, step_ < widen(length));
-  }
-
-  int chunk_count() const { return (units_ + tiling_.chunk() - 1) / tiling_.chunk(); }
-  ptx::Value zero() const { return ptx::Value::real(ptx::register_type(type_), 0); }
 
   const Recurrence& recurrence_;
   const Job& job_;
   BufferId control_;  // the ticket counter, then the number of finished pieces
   KernelWriter writer_;
-  DType type_;
-  Dim steps_;
-  Dim batch_;
-  int directions_;
-  int units_;
-  Dim state_count_;
-  BufferId states_;
-  Tiling tiling_{};
+
+  Recurrence::Inputs numbers_ = recurrence_.inputs;
+  int phases_ = static_cast<int>(recurrence_.phases.size());
+  int directions_ = static_cast<int>(recurrence_.backward.size());
+  DType type_ = job_.input(kDrive).type;
+  Dim steps_ = job_.input(kDrive).shape[0];
+  Dim batch_ = job_.input(kDrive).shape[1];
+  int units_ = static_cast<int>(job_.input(kDrive).shape[4].constant());
+  Dim state_count_ = product(job_.input(kInitial).shape);
+  BufferId states_ = job_.context.add_scratch(2 * state_count_ * size_of(type_));
+  std::unique_ptr<RecurrentProduct> product_ = RecurrentProduct::choose(job_, job_.input(kWeights).type, units_, numbers_.gates, batch_);
 
   // Of the piece at hand. A round is one phase of one step.
   ptx::Value round_;
-  ptx::Value earlier_pieces_;
   ptx::Value step_;
   ptx::Value direction_;
-  ptx::Value first_sequence_;  // of the warp
+  ptx::Value first_sequence_;
   ptx::Value first_unit_;
-  ptx::Value sequence_;  // of the lane's cell
-  ptx::Value unit_;
-  ptx::Value has_cell_;
 };
 
 }  // namespace
