@@ -197,7 +197,8 @@ Outcome execute(const Work& work, const Rivals& rivals) {
     }
     if (work.kind != Work::Kind::Action) state.nanoseconds += overhead_nanoseconds + work.row_bytes * work.rows / 10;
     if (tracker && rivals.record) {
-      outcome.footprint = std::make_shared<Footprint>(std::move(tracker->footprint()));
+      outcome.footprint = std::make_shared<Footprint>();
+      tracker->move_into(*outcome.footprint);
       outcome.footprint->label = label;
     }
   }

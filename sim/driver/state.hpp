@@ -27,7 +27,7 @@ struct Object {
 
   template <class Handle>
   Handle as() const {
-    return reinterpret_cast<Handle>(handle);  // NOLINT(performance-no-int-to-ptr)
+    return reinterpret_cast<Handle>(handle);
   }
 };
 

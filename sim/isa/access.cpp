@@ -31,7 +31,7 @@ void locate_global(Warp& warp, const Lanes<u64>& addresses, u32 size, Access acc
     const u64 counts = mask & lane_bits[lane] ? ~u64{0} : 0;
     outside |= (offset | (last - offset)) & counts;
     low_bits |= addresses[lane] & counts;
-    places[lane] = reinterpret_cast<u8*>(host + offset);  // NOLINT(performance-no-int-to-ptr): may be out of range.
+    places[lane] = reinterpret_cast<u8*>(host + offset);
   }
   if (outside >> 63 || low_bits & (size - 1)) {
     for_lanes(mask, [&](u32 lane) {
@@ -41,12 +41,14 @@ void locate_global(Warp& warp, const Lanes<u64>& addresses, u32 size, Access acc
       places[lane] = window.bytes + (addresses[lane] - window.base);
     });
   }
-  if (Tracker* tracker = worker.tracker.get()) {
-    const bool waited = warp.block->waited;
-    for_lanes(mask, [&](u32 lane) {
-      warp.lane = lane;
-      tracker->touch(addresses[lane], size, access, waited);
-    });
+  if (!worker.tracker || !mask) return;
+  try {
+    worker.tracker->touch_all(addresses.data(), mask, size, access, warp.block->waited);
+  } catch (const Fault&) {
+    // Once more, to find the thread.
+    for_lanes(mask,
+              [&](u32 lane) { worker.tracker->touch(addresses[warp.lane = lane], size, access, warp.block->waited); });
+    throw;
   }
 }
 
@@ -64,10 +66,26 @@ u8* locate_private(Warp& warp, u32 lane, Space space, u64 address, u32 size, Acc
   return const_cast<u8*>(&worker.launch.parameters[address]);
 }
 
+template <Access Kind>
+void locate_in_own_shared(Warp& warp, const Lanes<u32>& offsets, u32 size, Mask mask, Lanes<u8*>& places) {
+  SharedMemory& shared = warp.block->shared;
+  u8* bytes = shared.bytes();
+  const Stamp stamp = warp.stamp();
+  for (u32 lane = 0; lane < warp_size; ++lane) places[lane] = bytes + offsets[lane];
+  for_lanes(mask, [&](u32 lane) {
+    const Stamp now = stamp.for_lane(lane);
+    if constexpr (Kind == Access::Read) {
+      note_read(warp, shared, offsets[lane], size, now);
+    } else {
+      note_write(warp, shared, offsets[lane], size, now, now);
+    }
+  });
+}
+
 u8* locate_in_shared(Warp& warp, Stamp now, u64 address, u32 size, Access access) {
   const auto [block, offset] = locate_shared(warp, address, size, size);
   if (access == Access::Read) {
-    note_read(warp, block->shared, offset, size, now, now);
+    note_read(warp, block->shared, offset, size, now);
   } else {
     note_write(warp, block->shared, offset, size, now, now, access == Access::Atomic);
   }
@@ -111,6 +129,27 @@ SharedPlace locate_shared(Warp& warp, u64 address, u32 size, u32 alignment) {
   return {block, static_cast<u32>(offset)};
 }
 
+bool find_own_offsets(const Warp& warp, const Lanes<u64>& addresses, u32 size, Mask mask, Lanes<u32>& offsets) {
+  const u32 last = warp.block->shared.size() - size;
+  u32 wrong = 0;
+  for (u32 lane = 0; lane < warp_size; ++lane) {
+    const u32 counts = mask & lane_bits[lane] ? ~0U : 0;
+    const u32 offset = offsets[lane] = (static_cast<u32>(addresses[lane]) - shared_base) & counts;
+    wrong |=
+        (((offset | (last - offset)) & 0x80000000) | (offset & (size - 1)) | static_cast<u32>(addresses[lane] >> 32)) &
+        counts;
+  }
+  return wrong == 0;
+}
+
+void check_unordered_write(const Warp& warp, const Cell& cell, u32 offset, Stamp now, bool atomic, bool unchanged) {
+  const u32* seen = warp.seen.data();
+  const bool harmless = (atomic && cell.atomic) || (unchanged && cell.write.tick() != Stamp::in_flight);
+  if (!cell.write.is_before(now, seen) && !harmless) fail_race(warp, cell.write, true, now, true, offset);
+  if (!cell.read.is_before(now, seen)) fail_race(warp, cell.read, false, now, true, offset);
+  if (!cell.earlier_read.is_before(now, seen)) fail_race(warp, cell.earlier_read, false, now, true, offset);
+}
+
 u64 in_block(const Warp& warp, u64 address, u64 rank) {
   if (rank >= warp.block->cluster->blocks.size())
     fail(Error::IllegalAddress, {"out of bounds: the cluster has no block ", rank});
@@ -128,6 +167,11 @@ u8* locate_global_range(Warp& warp, u64 address, u64 size, Access access) {
 void locate(Warp& warp, Space space, const Lanes<u64>& addresses, u32 size, Access access, Mask mask,
             Lanes<u8*>& places) {
   if (space == Space::Global) return locate_global(warp, addresses, size, access, mask, places);
+  if (Lanes<u32> offsets;
+      space == Space::Shared && access != Access::Atomic && find_own_offsets(warp, addresses, size, mask, offsets)) {
+    return (access == Access::Read ? locate_in_own_shared<Access::Read>
+                                   : locate_in_own_shared<Access::Write>)(warp, offsets, size, mask, places);
+  }
   const Stamp now = warp.stamp();
   Mask global = 0;
   for_lanes(mask, [&](u32 lane) {
@@ -154,16 +198,16 @@ void locate(Warp& warp, Space space, const Lanes<u64>& addresses, u32 size, Acce
 void note_async_read(const Warp& warp, u32 offset, const Knowledge& knowledge, Stamp stamp) {
   const size_t warps = warp.block->cluster->warps.size();
   const u32* seen = knowledge.seen.data();
-  warp.block->shared.for_cells(offset, 16, [&](Cell& cell) {
+  for (Cell& cell : warp.block->shared.cells(offset, 16)) {
     const Stamp write = cell.write;
-    if (write.tick() > seen[write.agent()]) fail_race(warp, write, true, false, offset);
+    if (!write.is_seen(seen)) fail_race(warp, write, true, stamp, false, offset);
     if (write.agent() < warps && write.tick() > knowledge.fenced[write.agent()]) {
       fail(Error::LaunchFailed,
            {"shared-memory race: this reads shared offset ", offset, ", which ",
             warp.worker->program.describe(write.pc()), " writes, with no fence.proxy.async between the two"});
     }
     cell.add_reader(stamp, seen);
-  });
+  }
 }
 
 bool take_cache_hints(Decoder& decoder) {

@@ -24,26 +24,30 @@ SharedPlace locate_shared(Warp& warp, u64 address, u32 size, u32 alignment);
 u64 in_block(const Warp& warp, u64 address, u64 rank);
 void check_alignment(u64 address, u64 alignment);
 
-// These check one access to shared memory against its history and record it, as `stamp`. `now` names the thread.
-inline void note_read(const Warp& warp, SharedMemory& shared, u32 offset, u32 size, Stamp now, Stamp stamp) {
+// The quick way for a whole warp: false unless every access is aligned and inside the block's own shared memory.
+bool find_own_offsets(const Warp& warp, const Lanes<u64>& addresses, u32 size, Mask mask, Lanes<u32>& offsets);
+
+// These check one access to shared memory against its history and record it. `now` names the thread.
+inline void note_read(const Warp& warp, SharedMemory& shared, u32 offset, u32 size, Stamp now) {
   const u32* seen = warp.seen.data();
-  shared.for_cells(offset, size, [&](Cell& cell) {
-    if (!cell.write.is_before(now, seen)) fail_race(warp, cell.write, true, false, offset);
-    cell.add_reader(stamp, seen);
-  });
+  for (Cell& cell : shared.cells(offset, size)) {
+    if (!cell.write.is_before(now, seen)) fail_race(warp, cell.write, true, now, false, offset);
+    cell.add_reader(now, seen);
+  }
 }
+
+void check_unordered_write(const Warp& warp, const Cell& cell, u32 offset, Stamp now, bool atomic, bool unchanged);
 
 // An unordered write of the bytes that are there already is harmless, so `unchanged` allows it after another write.
 inline void note_write(const Warp& warp, SharedMemory& shared, u32 offset, u32 size, Stamp now, Stamp stamp,
                        bool atomic = false, bool unchanged = false) {
   const u32* seen = warp.seen.data();
-  shared.for_cells(offset, size, [&](Cell& cell) {
-    const bool harmless = (atomic && cell.atomic) || (unchanged && cell.write.tick() != Stamp::in_flight);
-    if (!cell.write.is_before(now, seen) && !harmless) fail_race(warp, cell.write, true, true, offset);
-    if (!cell.read.is_before(now, seen)) fail_race(warp, cell.read, false, true, offset);
-    if (!cell.earlier_read.is_before(now, seen)) fail_race(warp, cell.earlier_read, false, true, offset);
+  for (Cell& cell : shared.cells(offset, size)) {
+    if (!cell.write.is_seen(seen) || !cell.read.is_seen(seen) || !cell.earlier_read.is_seen(seen)) {
+      check_unordered_write(warp, cell, offset, now, atomic, unchanged);
+    }
     cell = {.write = stamp, .atomic = atomic};
-  });
+  }
   if (size == 16) shared.rejoin(offset);
 }
 

@@ -28,9 +28,16 @@ void run_copy(Warp& warp, const Instruction& instruction, Mask mask) {
   SharedMemory& shared = warp.block->shared;
   const Stamp now = warp.stamp();
   const Stamp in_flight(Stamp::in_flight, warp.pc - 1, warp.agent);
+  if (!find_own_offsets(warp, targets, size, mask, copy.offsets)) {
+    for_lanes(mask, [&](u32 lane) {
+      const SharedPlace place = locate_shared(warp, targets[warp.lane = lane], size, size);
+      if (place.block != warp.block)
+        fail(Error::IllegalAddress, {"out of bounds: cp.async cannot write to another block"});
+      copy.offsets[lane] = place.offset;
+    });
+  }
   for_lanes(mask, [&](u32 lane) {
-    warp.lane = lane;
-    const u32 offset = copy.offsets[lane] = locate_shared(warp, targets[lane], size, size).offset;
+    const u32 offset = copy.offsets[lane];
     note_write(warp, shared, offset, size, now.for_lane(lane), in_flight.for_lane(lane));
     u8* target = shared.bytes() + offset;
     if (whole >> lane & 1) {
@@ -44,6 +51,7 @@ void run_copy(Warp& warp, const Instruction& instruction, Mask mask) {
     std::memset(target, 0, size);
     const u32 count = limit.is(Operand::predicate) ? 0 : warp.lanes<u32>(limit)[lane];
     if (count == 0) return;
+    warp.lane = lane;
     if (count > size)
       fail(Error::IllegalInstruction, {"the source size ", count, " exceeds the copy's ", size, " bytes"});
     check_alignment(sources[lane], size);
@@ -61,7 +69,7 @@ void complete_copies(Warp& warp, Mask mask, IsDue is_due, StampOf stamp_of) {
     due &= copy.lanes & mask;
     const Stamp stamp = stamp_of(copy);
     for_lanes(due, [&](u32 lane) {
-      shared.for_cells(copy.offsets[lane], copy.size, [&](Cell& cell) { cell.write = stamp.for_lane(lane); });
+      for (Cell& cell : shared.cells(copy.offsets[lane], copy.size)) cell.write = stamp.for_lane(lane);
     });
     copy.lanes &= ~due;
   }

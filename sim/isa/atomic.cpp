@@ -98,6 +98,7 @@ bool decode_atomic(Decoder& decoder) {
   instruction.flags = decoder.name() == "atom" ? returns_old : 0;
   instruction.space = decoder.take_space();
   take_memory_order(decoder);
+  decoder.program().communicates |= instruction.has(returns_old) && instruction.space != Space::Shared;
   const bool has_policy = take_cache_hints(decoder);
   const auto op = static_cast<Op>(take_atomic_operation(decoder));
   instruction.mode = static_cast<u8>(op);

@@ -101,15 +101,29 @@ Handler between_integers(Type type, Type source) {
   return nullptr;
 }
 
+s32 saturated(float whole) {
+  return whole >= 0x1p31F ? INT32_MAX : static_cast<s32>(whole > -0x1p31F ? whole : whole != whole ? 0 : -0x1p31F);
+}
+
+Handler f32_to_whole(Type type, Rounding rounding) {
+  if (type == Type::S32 && rounding == Rounding::Zero) return lanewise([](float a) { return saturated(a); });
+  if (type == Type::S32 && rounding == Rounding::NearestEven)
+    return lanewise([](float a) { return saturated(std::nearbyint(a)); });
+  if (type == Type::F32 && rounding == Rounding::NearestEven)
+    return lanewise([](float a) { return std::nearbyint(a); });
+  return type == Type::F32 && rounding == Rounding::Down ? lanewise([](float a) { return std::floor(a); }) : nullptr;
+}
+
 Handler fast_handler(const Instruction& instruction) {
   const Type type = instruction.type;
   const Type source = instruction.source_type;
-  if (instruction.flags != 0 || instruction.operands[0].is(Operand::wide) != (width_of(type) == 64) ||
+  if ((instruction.flags & ~to_whole) != 0 || instruction.operands[0].is(Operand::wide) != (width_of(type) == 64) ||
       instruction.operands[1].is(Operand::wide) != (width_of(source) == 64)) {
     return nullptr;
   }
+  if (instruction.has(to_whole)) return source == Type::F32 ? f32_to_whole(type, instruction.rounding) : nullptr;
   if (source == Type::F32) return from_f32(type, instruction.rounding);
-  if (type != Type::F32) return is_float(type) ? nullptr : is_float(source) ? nullptr : between_integers(type, source);
+  if (type != Type::F32) return is_float(type) || is_float(source) ? nullptr : between_integers(type, source);
   if (source == Type::F16) return lanewise([](u32 a) { return f16_to_float(a); });
   if (source == Type::BF16) return lanewise([](u32 a) { return bf16_to_float(a); });
   if (source != Type::S32 || instruction.rounding != Rounding::NearestEven) return nullptr;

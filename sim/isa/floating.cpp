@@ -65,7 +65,7 @@ double approximately(const Instruction& instruction, Op op, double a, double b) 
     case Op::Rsqrt: return cut_to_bits(1 / std::sqrt(a), !is_double ? 24 : instruction.has(flush) ? 21 : 52);
     case Op::Ex2: return cut_to_bits(std::exp2(a), 24);
     case Op::Lg2: return cut_to_bits(cut_to_multiple(std::log2(a), 0x1p-23), 24);
-    case Op::Tanh: return std::fabs(a) < 0x1p-12 ? a : cut_to_bits(std::tanh(a) * (1 + 0x1p-13), 12);
+    case Op::Tanh: return std::tanh(a);  // Of a 16-bit value; rough_tanh() serves f32.
     default: {
       // The hardware takes its argument in turns, as an f32, and its error is absolute.
       const double turns = static_cast<float>(a / turn);
@@ -160,13 +160,20 @@ float fast_extremum(float a, float b) {
 float toward_zero(double value) { return canonical(static_cast<float>(cut_to_bits(value, 24))); }
 
 // As approximately() does, to within 1e-9 before the cut, but in a form that vectorises.
-float fast_ex2(float a) {
+inline float fast_ex2(float a) {
   const float bounded = a < -160 ? -160 : a > 130 ? 130 : a;
   const float shifted = bounded + 0x1.8p23F;
   const double x = static_cast<double>(bounded - (shifted - 0x1.8p23F)) * std::numbers::ln2;
   const double tail = 1. / 24 + x * (1. / 120 + x * (1. / 720 + x * (1. / 5040 + x * (1. / 40320))));
   const double series = 1 + x * (1 + x * (1. / 2 + x * (1. / 6 + x * tail)));
   return toward_zero(series * std::bit_cast<double>(u64{(as_bits(shifted) + 1023) & 0x7FF} << 52));
+}
+
+inline float rough_tanh(float a) {
+  const float magnitude = std::fabs(a);
+  const float decay = fast_ex2(-2 * std::numbers::log2e_v<float> * magnitude);
+  const float exact = magnitude < 0.1F ? magnitude * (1 - magnitude * magnitude / 3) : (1 - decay) / (1 + decay);
+  return canonical(magnitude < 0x1p-12F ? a : std::copysign(as_float(as_bits(exact * (1 + 0x1p-13F)) & 0xFFFFF000), a));
 }
 
 template <class T>
@@ -193,9 +200,13 @@ Handler f32_handler(Op op, u16 flags) {
     return lanewise([](float a, float b) { return fast_extremum<true, true>(a, b); });
   if (op == Op::Ex2 && flags == approximate) return lanewise([](float a) { return fast_ex2(a); });
   if (op == Op::Rcp && flags == approximate) return lanewise([](float a) { return toward_zero(1.0 / a); });
+  if (op == Op::Rsqrt && flags == approximate)
+    return lanewise([](float a) { return toward_zero(1 / std::sqrt(double{a})); });
+  if (op == Op::Tanh) return lanewise([](float a) { return rough_tanh(a); });
   if (flags == (approximate | flush)) {
     if (op == Op::Ex2) return lanewise([](float a) { return flushed(fast_ex2(flushed(a))); });
     if (op == Op::Rcp) return lanewise([](float a) { return flushed(toward_zero(1.0 / flushed(a))); });
+    if (op == Op::Rsqrt) return lanewise([](float a) { return toward_zero(1 / std::sqrt(double{flushed(a)})); });
   }
   return flags == 0 ? exact_handler<float>(op) : nullptr;
 }

@@ -33,7 +33,7 @@ void unpack_halves(const u16* halves, u32 count, float* values) {
 void multiply(const float* a, const float* b, u32 depth, Tile& product) {
 #if defined(__AVX2__)
   for (u32 first = 0; first < 16; first += 8, a += size_t{8} * depth) {
-    __m256 sums[8] = {};  // NOLINT(modernize-avoid-c-arrays): std::array would drop the vector type's alignment.
+    __m256 sums[8] = {};  // std::array would drop the vector type's alignment.
     for (u32 k = 0; k < depth; ++k) {
       const __m256 row_of_b = _mm256_loadu_ps(b + size_t{k} * 8);
       [&]<size_t... Row>(std::index_sequence<Row...>) {
@@ -57,16 +57,45 @@ void multiply(const float* a, const float* b, u32 depth, Tile& product) {
 // Accumulator i of a lane is at row group + 8 * (i / 2) and column 2 * thread + i % 2.
 float element(const Tile& tile, u32 index, u32 lane) { return tile[index / 2 * 64 + lane * 2 + index % 2]; }
 
+#if defined(__AVX2__)
+// The common case of accumulate_floats, eight lanes at a time.
+void accumulate_f32(const Warp& warp, const Tile& product, const Accumulators& to) {
+  const auto places = [&](const Operand* operands) {
+    return std::array{warp.lanes<float>(operands[0]), warp.lanes<float>(operands[1]), warp.lanes<float>(operands[2]),
+                      warp.lanes<float>(operands[3])};
+  };
+  const auto addends = places(to.addend);
+  const auto results = places(to.result);
+  for (size_t lane = 0; lane < warp_size; lane += 8) {
+    const auto sum = [&]<size_t Index>() {
+      const float* pairs = &product[Index / 2 * 64 + lane * 2];
+      const __m256 mixed =
+          _mm256_shuffle_ps(_mm256_loadu_ps(pairs), _mm256_loadu_ps(pairs + 8), Index % 2 ? 0xDD : 0x88);
+      const __m256 ordered = _mm256_castpd_ps(_mm256_permute4x64_pd(_mm256_castps_pd(mixed), 0xD8));
+      return _mm256_add_ps(ordered, _mm256_loadu_ps(addends[Index] + lane));
+    };
+    const __m256 first = sum.operator()<0>();
+    const __m256 second = sum.operator()<1>();
+    const __m256 third = sum.operator()<2>();
+    const __m256 fourth = sum.operator()<3>();
+    _mm256_storeu_ps(results[0] + lane, first);
+    _mm256_storeu_ps(results[1] + lane, second);
+    _mm256_storeu_ps(results[2] + lane, third);
+    _mm256_storeu_ps(results[3] + lane, fourth);
+  }
+}
+#endif
+
 void accumulate_floats(const Warp& warp, const Tile& product, const Accumulators& to) {
+#if defined(__AVX2__)
+  if (to.type == Type::F32 && to.addend) return accumulate_f32(warp, product, to);
+#endif
   std::array<Lanes<float>, 4> sums;
-  for (u32 half = 0; half < 4; half += 2) {
-    for (u32 lane = 0; lane < warp_size; ++lane) {
-      sums[half][lane] = product[half * 32 + lane * 2];
-      sums[half + 1][lane] = product[half * 32 + lane * 2 + 1];
-    }
+  for (u32 i = 0; i < 4; ++i) {
+    for (u32 lane = 0; lane < warp_size; ++lane) sums[i][lane] = element(product, i, lane);
   }
   for (u32 i = 0; to.addend && i < 4; ++i) {
-    if (to.addend_type == Type::F32) {
+    if (to.type == Type::F32) {
       const float* addend = warp.lanes<float>(to.addend[i]);
       for (u32 lane = 0; lane < warp_size; ++lane) sums[i][lane] += addend[lane];
     } else {

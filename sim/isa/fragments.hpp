@@ -23,7 +23,7 @@ void transpose_columns(const float* columns, u32 depth, float* b);
 struct Accumulators {
   Type type;
   const Operand* result;
-  Type addend_type;
+
   const Operand* addend;
   bool saturate;
 };

@@ -215,6 +215,11 @@ Handler wrapping_handler(Op op) {
   }
 }
 
+template <class Wide>
+Wide divide_32(Wide a, Wide b) {
+  return b == 0 ? ~Wide{0} : a / b;
+}
+
 template <class T, class Wide>
 Handler handler_for_32_bits(Op op, u16 flags) {
   if (flags == wide && op == Op::Mul) return lanewise([](T a, T b) { return Wide{a} * b; });
@@ -222,6 +227,9 @@ Handler handler_for_32_bits(Op op, u16 flags) {
   if (flags == high && op == Op::Mul) return lanewise([](T a, T b) { return static_cast<T>(Wide{a} * b >> 32); });
   if (op == Op::Min) return lanewise([](T a, T b) { return a < b ? a : b; });
   if (op == Op::Max) return lanewise([](T a, T b) { return a < b ? b : a; });
+  if (op == Op::Div) return lanewise([](T a, T b) { return static_cast<T>(divide_32<Wide>(a, b)); });
+  if (op == Op::Rem)
+    return lanewise([](T a, T b) { return static_cast<T>(b == 0 ? ~Wide{0} : a - divide_32<Wide>(a, b) * b); });
   if (op != Op::Shr) return nullptr;
   return lanewise([](T a, u32 n) { return (n < 32 || std::is_signed_v<T> ? a : 0) >> (n < 32 ? n : 31); });
 }

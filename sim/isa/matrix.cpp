@@ -121,7 +121,7 @@ void run_mma(Warp& warp, const Instruction& instruction, Mask mask) {
   gather_a({lanes(0), lanes(1), lanes(2), lanes(3)}, 2 * product.b_registers, product.a, a);
   gather_b<PerLane>(warp, b_registers, product, b.data());
   multiply_tile(warp, a, b.data(), 4 * PerLane * product.b_registers,
-                {product.d, d_registers, product.c, b_registers + product.b_registers, product.saturate});
+                {product.d, d_registers, b_registers + product.b_registers, product.saturate});
 }
 
 bool is_fp8(Type type) { return type == Type::E4M3 || type == Type::E5M2; }

@@ -53,15 +53,15 @@ void run_init(Warp& warp, const Instruction& instruction, Mask mask) {
               .completed = Clock(warp.seen.size())};
     // Marked as never complete, so that data which overlaps the mbarrier shows as a fault.
     note_write(warp, place.block->shared, place.offset, 8, now, now);
-    place.block->shared.for_cells(place.offset, 8,
-                                  [&](Cell& cell) { cell.write = {Stamp::in_flight, warp.pc - 1, warp.agent}; });
+    for (Cell& cell : place.block->shared.cells(place.offset, 8))
+      cell.write = {Stamp::in_flight, warp.pc - 1, warp.agent};
   });
 }
 
 void run_inval(Warp& warp, const Instruction& instruction, Mask mask) {
   for_mbarriers(warp, instruction, mask, [&](SharedPlace place, u64 /*value*/, u32 lane) {
     mbarrier_at(warp, place).expected = 0;
-    place.block->shared.for_cells(place.offset, 8, [&](Cell& cell) { cell.write = warp.stamp().for_lane(lane); });
+    for (Cell& cell : place.block->shared.cells(place.offset, 8)) cell.write = warp.stamp().for_lane(lane);
   });
 }
 
@@ -160,7 +160,7 @@ Mbarrier& mbarrier_at(Warp& warp, SharedPlace place) {
   for (Mbarrier& mbarrier : place.block->mbarriers) {
     if (mbarrier.offset != place.offset || mbarrier.expected == 0) continue;
     if (!mbarrier.initialised.is_before(warp.stamp().for_lane(warp.lane), warp.seen.data())) {
-      fail_race(warp, mbarrier.initialised, true, false, place.offset);
+      fail_race(warp, mbarrier.initialised, true, warp.stamp().for_lane(warp.lane), false, place.offset);
     }
     return mbarrier;
   }

@@ -87,9 +87,11 @@ void run_store_shared(Warp& warp, const Instruction& instruction, Mask mask) {
   const Lanes<u64> addresses = addresses_of(warp, instruction.operands[0], instruction.offset);
   const u32 size = access_size(instruction);
   const Stamp stamp = warp.stamp();
+  Lanes<u32> offsets;
+  const bool are_own = find_own_offsets(warp, addresses, size, mask, offsets);
   for_lanes(mask, [&](u32 lane) {
-    warp.lane = lane;
-    const auto [block, offset] = locate_shared(warp, addresses[lane], size, size);
+    const auto [block, offset] =
+        are_own ? SharedPlace{warp.block, offsets[lane]} : locate_shared(warp, addresses[warp.lane = lane], size, size);
     u8* place = block->shared.bytes() + offset;
     bool unchanged = true;
     for (u32 i = 0; i < instruction.count; ++i, place += sizeof(T)) {
@@ -125,6 +127,7 @@ bool take_access_modifiers(Decoder& decoder) {
   if (access_size(instruction) > 16) decoder.reject({"a vector has at most 128 bits"});
   decoder.take("weak");
   if (take_memory_order(decoder)) instruction.flags |= strong;
+
   return take_cache_hints(decoder);
 }
 
@@ -146,6 +149,7 @@ void speed_up_parameter_load(Decoder& decoder) {
 void decode_load(Decoder& decoder) {
   Instruction& instruction = decoder.instruction();
   const bool has_policy = take_access_modifiers(decoder);
+  decoder.program().communicates |= instruction.has(strong) && instruction.space != Space::Shared;
   if (instruction.space == Space::Global) decoder.take("nc");
   decoder.take_one({"ca", "cg", "cs", "lu", "cv"});
   decoder.targets(instruction.type, instruction.count, true);

@@ -123,8 +123,7 @@ void carry_out(Warp& warp, const PendingProduct& product, u32 number) {
     if (!shape.b_transposed) transpose_columns(columns.data(), shape.depth, b.data());
     for (u32 quarter = 0; quarter < 4; ++quarter) {
       const Operand* addend = product.shares[quarter].accumulates ? registers : nullptr;
-      multiply_tile(warps[quarter], a[quarter], b.data(), shape.depth,
-                    {shape.d, registers, shape.d, addend, shape.saturate});
+      multiply_tile(warps[quarter], a[quarter], b.data(), shape.depth, {shape.d, registers, addend, shape.saturate});
     }
   }
 }

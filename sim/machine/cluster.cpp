@@ -96,7 +96,8 @@ bool Warp::wait_for_members(Mask mask, Mask members) {
   return false;
 }
 
-void Cluster::start(Worker& worker, u64 index, bool fresh) {
+void Cluster::start(Worker& worker, u64 index_in_grid, bool fresh) {
+  index = index_in_grid;
   const Launch& launch = worker.launch;
   const Program& program = worker.program;
   const auto warps_per_block = static_cast<u32>(round_up(launch.block.volume(), warp_size) / warp_size);
@@ -141,12 +142,12 @@ void Cluster::start(Worker& worker, u64 index, bool fresh) {
       warp.index = i;
       warp.agent = rank * warps_per_block + i;
       warp.registers = files + size_t{warp.agent} * program.register_file_bytes;
-      start_warp(warp, index, fresh);
+      start_warp(warp, fresh);
     }
   }
 }
 
-void Cluster::start_warp(Warp& warp, u64 index, bool fresh) {
+void Cluster::start_warp(Warp& warp, bool fresh) {
   const Program& program = warp.worker->program;
   const u64 threads = warp.worker->launch.block.volume() - u64{warp.index} * warp_size;
   warp.live = threads >= warp_size ? all_lanes : (1U << threads) - 1;
@@ -253,7 +254,8 @@ void Cluster::fail_deadlocked() const {
   fail(Error::Timeout, {"deadlock in kernel ", program.name, places});
 }
 
-void fail_race(const Warp& warp, Stamp earlier, bool earlier_wrote, bool writes, u32 offset) {
+void fail_race(const Warp& warp, Stamp earlier, bool earlier_wrote, Stamp now, bool writes, u32 offset) {
+  warp.lane = now.lane();
   const Cluster& cluster = *warp.block->cluster;
   const bool by_mbarrier = earlier.agent() >= cluster.warps.size();
   const bool asynchronous = by_mbarrier || earlier.tick() == Stamp::in_flight;

@@ -14,15 +14,13 @@ enum class Access : u8 { Read, Write, Atomic };
 
 // The bytes of global memory that one kernel, copy or fill touched, and how.
 struct Footprint {
-  static constexpr u64 page_bytes = 16384;
+  static constexpr u64 page_bytes = 4096;
   struct Page {
     std::array<std::array<u64, page_bytes / 64>, 3> bits{};
   };
 
   std::string label;
   std::unordered_map<u64, std::unique_ptr<Page>> pages;
-
-  void absorb(Footprint& other);
 };
 
 using Footprints = std::vector<std::shared_ptr<const Footprint>>;
@@ -34,6 +32,8 @@ struct Rivals {
   Footprints until_wait;
   // Whether work that is simulated later will need this one's footprint.
   bool record = false;
+  // The rival is the other blocks of the same launch. Two of them may write one byte, as a scatter does.
+  bool same_launch = false;
 
   bool matter() const { return record || !unordered.empty() || !until_wait.empty(); }
 };
@@ -48,7 +48,13 @@ class Tracker {
     touch_word(address, ((u64{1} << size) - 1) << (address % 64), access, waited);
   }
   void touch_range(u64 address, u64 size, Access access, bool waited);
-  Footprint& footprint() { return footprint_; }
+  // For the lanes of one instruction, which mostly touch neighbouring bytes.
+  void touch_all(const u64* addresses, u32 lanes, u32 size, Access access, bool waited);
+
+  // Whether what has been recorded reads a byte that `other` writes, or the reverse.
+  bool exchanges_with(const Footprint& other) const;
+  // Adds what has been recorded to `total`, and starts afresh.
+  void move_into(Footprint& total);
 
  private:
   struct RivalPage {
@@ -63,20 +69,22 @@ class Tracker {
     bool contested = false;
   };
 
+  Entry& entry_for(u64 number) { return cache_[(number ^ (number >> 19)) % cache_.size()]; }
   void touch_word(u64 address, u64 bits, Access access, bool waited) {
     const u64 number = address / Footprint::page_bytes;
-    Entry& entry = cache_[(number ^ (number >> 19)) % cache_.size()];
+    Entry& entry = entry_for(number);
     if (entry.page_number != number) load(entry, number);
     if (entry.contested || (!waited && entry.rivals)) check(entry, address, bits, access, waited);
     if (entry.own) entry.own->bits[static_cast<size_t>(access)][address % Footprint::page_bytes / 64] |= bits;
   }
   void load(Entry& entry, u64 number);
-  static void check(const Entry& entry, u64 address, u64 bits, Access access, bool waited);
+  void check(const Entry& entry, u64 address, u64 bits, Access access, bool waited) const;
 
   const Rivals& rivals_;
   Footprint footprint_;
+  std::vector<std::unique_ptr<Footprint::Page>> blank_pages_;
   std::unordered_map<u64, std::vector<RivalPage>> rival_pages_;
-  std::array<Entry, 256> cache_;
+  std::array<Entry, 512> cache_;
 };
 
 }  // namespace kiln::sim

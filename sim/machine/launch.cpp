@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cfenv>
 #include <exception>
 #include <mutex>
 #include <system_error>
@@ -15,6 +16,21 @@ using std::chrono::steady_clock;
 constexpr auto time_before_helpers = std::chrono::microseconds(500);
 // Passes of a polling loop, with nothing changing anywhere, that count as forever.
 constexpr u32 hopeless_polls = 100000;
+
+// The host may have its threads flush subnormals, as ONNX Runtime can be told to.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  DefaultFloatMode(const DefaultFloatMode&) = delete;
+  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
+  ~DefaultFloatMode() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_{};
+};
 
 // Clusters are kept between launches for the sake of their buffers.
 class Spares {
@@ -52,8 +68,10 @@ class Grid {
         settings_(settings),
         nanoseconds_(nanoseconds),
         total_(launch.grid.volume() / launch.cluster.volume()),
-        resident_limit_(std::max<u64>(launch.resident_blocks / launch.cluster.volume(), 1)) {
-    if (rivals.record) outcome_.footprint = std::make_shared<Footprint>();
+        resident_limit_(std::max<u64>(launch.resident_blocks / launch.cluster.volume(), 1)),
+        compares_blocks_(settings.block_races && total_ > 1 && !launch.program->communicates) {
+    rivals_.record |= compares_blocks_;
+    if (rivals_.record) outcome_.footprint = std::make_shared<Footprint>();
   }
 
   Outcome run() {
@@ -65,12 +83,13 @@ class Grid {
 
  private:
   void work(bool leads) {
+    const DefaultFloatMode float_mode;
     try {
       Worker worker{launch_, *launch_.program, memory_, settings_, abandoned_, nanoseconds_};
       if (rivals_.matter()) worker.tracker = std::make_unique<Tracker>(rivals_);
       run_clusters(worker, leads);
       const std::lock_guard lock(mutex_);
-      if (rivals_.record) outcome_.footprint->absorb(worker.tracker->footprint());
+      if (rivals_.record) worker.tracker->move_into(*outcome_.footprint);
       outcome_.triggered_early |= worker.triggered_early;
       outcome_.instructions += worker.instructions;
     } catch (...) {
@@ -88,9 +107,21 @@ class Grid {
     return true;
   }
 
-  void retire() {
+  void retire(Cluster& cluster, Worker& worker) {
     const std::lock_guard lock(mutex_);
     --resident_;
+    if (!compares_blocks_) return;
+    if (worker.tracker->exchanges_with(*outcome_.footprint)) fail_block_race(cluster, worker);
+    worker.tracker->move_into(*outcome_.footprint);
+  }
+
+  // Runs the cluster again, now checking each access, to name the line.
+  [[noreturn]] void fail_block_race(Cluster& cluster, Worker& worker) const {
+    const Rivals others{.unordered = {outcome_.footprint}, .same_launch = true};
+    worker.tracker = std::make_unique<Tracker>(others);
+    cluster.start(worker, cluster.index, true);
+    cluster.run();
+    fail(Error::LaunchFailed, {"race between blocks: one reads what another writes in kernel ", launch_.program->name});
   }
 
   void start_helpers() {
@@ -103,13 +134,13 @@ class Grid {
   }
 
   // Returns whether any made progress. A finished cluster leaves the list for `vacant`.
-  bool advance(std::vector<std::unique_ptr<Cluster>>& running, std::unique_ptr<Cluster>& vacant) {
+  bool advance(std::vector<std::unique_ptr<Cluster>>& running, std::unique_ptr<Cluster>& vacant, Worker& worker) {
     bool progressed = false;
     for (std::unique_ptr<Cluster>& cluster : running) {
       progressed |= cluster->run();
       if (cluster->live_warps > 0 && !cluster->spinning) cluster->fail_deadlocked();
       if (cluster->live_warps > 0) continue;
-      retire();
+      retire(*cluster, worker);
       vacant = std::move(cluster);
     }
     std::erase(running, nullptr);
@@ -125,8 +156,8 @@ class Grid {
     ++busy_workers_;
     while (!abandoned_) {
       u64 index = 0;
-      bool progressed = advance(running, vacant);
-      if ((running.empty() || !progressed) && claim(index)) {
+      bool progressed = advance(running, vacant, worker);
+      if ((running.empty() || (!progressed && !compares_blocks_)) && claim(index)) {
         const bool fresh = !vacant;
         running.push_back(fresh ? spares().take() : std::move(vacant));
         running.back()->start(worker, index, fresh);
@@ -156,11 +187,13 @@ class Grid {
 
   const Launch& launch_;
   AddressSpace& memory_;
-  const Rivals& rivals_;
+  Rivals rivals_;
   const Settings& settings_;
   const u64 nanoseconds_;
   const u64 total_;
   const u64 resident_limit_;
+  // Blocks that cannot order themselves must not read what another writes.
+  const bool compares_blocks_;
   std::vector<std::thread> helpers_;
   std::atomic<bool> abandoned_ = false;
   std::atomic<u32> busy_workers_ = 0;
@@ -177,7 +210,9 @@ class Grid {
 
 Outcome run_launch(const Launch& launch, AddressSpace& memory, const Rivals& rivals, const Settings& settings,
                    u64 nanoseconds) {
-  return Grid(launch, memory, rivals, settings, nanoseconds).run();
+  Outcome outcome = Grid(launch, memory, rivals, settings, nanoseconds).run();
+  if (!rivals.record) outcome.footprint = nullptr;
+  return outcome;
 }
 
 }  // namespace kiln::sim

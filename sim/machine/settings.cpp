@@ -26,7 +26,7 @@ constexpr std::array<Gpu, 7> gpus{{
 }};
 
 std::string_view variable(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): the library never sets a variable.
+  const char* value = std::getenv(name);
   return value ? value : "";
 }
 
@@ -105,6 +105,7 @@ Settings read_settings() {
   settings.devices = static_cast<u32>(number("KILN_SIM_DEVICE_COUNT", 1, 0, 16));
   settings.driver_version = read_driver_version();
   settings.memory_pools = number("KILN_SIM_MEMORY_POOLS", 1, 0, 1) != 0;
+  settings.block_races = number("KILN_SIM_BLOCK_RACES", 1, 0, 1) != 0;
   settings.seed = number("KILN_SIM_SEED", 0, 0, ~u64{0});
   const u32 cores = std::clamp(std::thread::hardware_concurrency(), 1U, 16U);
   settings.threads = static_cast<u32>(number("KILN_SIM_THREADS", cores, 1, 256));

@@ -27,6 +27,7 @@ struct Settings {
   u32 devices = 1;
   u32 driver_version = 0;
   bool memory_pools = true;
+  bool block_races = true;
   u64 seed = 0;
   u32 threads = 1;
   u32 timeout_seconds = 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "sim/ptx/program.hpp"
@@ -30,8 +31,9 @@ class Stamp {
   u32 agent() const { return bits_ >> 5 & (max_agents - 1); }
   u32 lane() const { return bits_ & 31; }
   bool same_thread(Stamp other) const { return ((bits_ ^ other.bits_) & 0x7FFF) == 0; }
+  bool is_seen(const u32* seen) const { return tick() <= seen[agent()]; }
   bool is_before(Stamp now, const u32* seen) const {
-    return tick() <= seen[agent()] || (same_thread(now) && tick() != in_flight);
+    return is_seen(seen) || (same_thread(now) && tick() != in_flight);
   }
 
  private:
@@ -51,7 +53,7 @@ struct Cell {
 
   void add_reader(Stamp stamp, const u32* seen) {
     // A reader that this one already follows need not be remembered.
-    if (read.agent() != stamp.agent() && read.tick() > seen[read.agent()]) earlier_read = read;
+    if (read.agent() != stamp.agent() && !read.is_seen(seen)) earlier_read = read;
     read = stamp;
   }
 };
@@ -63,16 +65,14 @@ class SharedMemory {
   u32 size() const { return size_; }
   u8* bytes() { return bytes_.data(); }
 
-  // Calls `visit` on the cells of an aligned access of at most 16 bytes.
-  template <class Visit>
-  void for_cells(u32 offset, u32 count, Visit visit) {
+  // The cells of an aligned access of at most 16 bytes.
+  std::span<Cell> cells(u32 offset, u32 count) {
     Cell& cell = cells_[offset / 16];
     if (!cell.split) {
-      if (count == 16 || granule_shift_ == 4) return visit(cell);
+      if (count == 16 || granule_shift_ == 4) return {&cell, 1};
       split(offset / 16);
     }
-    const u32 last = (offset + count - 1) >> granule_shift_;
-    for (u32 i = offset >> granule_shift_; i <= last; ++i) visit(fine_cells_[i]);
+    return {&fine_cells_[offset >> granule_shift_], ((count - 1) >> granule_shift_) + 1};
   }
 
   // After a write of all 16 bytes, their cells are alike again.

@@ -126,7 +126,7 @@ struct Warp {
   u32 agent = 0;
   Clock seen;
   // The lane to name if the running instruction fails.
-  u32 lane = 0;
+  mutable u32 lane = 0;
 
   // A hash of what this pass of a loop has read from other threads. The same twice over means that it is spinning.
   u64 polled = 0;
@@ -233,6 +233,7 @@ struct Cluster {
   static constexpr u32 mbarriers_per_block = 56;
   static constexpr u32 async_agents_per_block = mbarriers_per_block + 8;
 
+  u64 index = 0;
   std::vector<Block> blocks;
   std::vector<Warp> warps;
   u32 live_warps = 0;
@@ -248,14 +249,14 @@ struct Cluster {
   u32 barrier_phase = 0;
 
   // Starts the cluster with this index in the grid. `fresh` says that the last one belonged to another launch.
-  void start(Worker& worker, u64 index, bool fresh);
+  void start(Worker& worker, u64 index_in_grid, bool fresh);
   // Runs until every warp has exited or none makes progress. Returns whether any did.
   bool run();
   [[noreturn]] void fail_deadlocked() const;
   std::string describe_thread(u32 agent, u32 lane) const;
 
  private:
-  void start_warp(Warp& warp, u64 index, bool fresh);
+  void start_warp(Warp& warp, bool fresh);
   void take_turn(Warp& warp);
   bool end_grid_waits();
 
@@ -264,6 +265,6 @@ struct Cluster {
   Random random_;
 };
 
-[[noreturn]] void fail_race(const Warp& warp, Stamp earlier, bool earlier_wrote, bool writes, u32 offset);
+[[noreturn]] void fail_race(const Warp& warp, Stamp earlier, bool earlier_wrote, Stamp now, bool writes, u32 offset);
 
 }  // namespace kiln::sim

@@ -193,6 +193,8 @@ struct Program {
   // Whether it uses mbarriers or wgmma, which have clocks of their own.
   bool has_async_agents = false;
   bool has_products = false;
+  // Whether it has atomic or strong accesses to global memory, through which blocks may order their other accesses.
+  bool communicates = false;
 
   // Such as: PTX line 12 "ld.shared.f32 %f1, [%r2]".
   std::string describe(u32 pc) const;

@@ -1,3 +1,4 @@
+#include <cfenv>
 #include <cmath>
 
 #include "base/half.hpp"
@@ -53,6 +54,8 @@ TEST_F(Arithmetic, Integers) {
          {"mad.hi.u32 %r1, 0x80000000, 6, 1", 4},
          {"div.s32 %r1, -7, 2", 0xFFFFFFFD},
          {"rem.s32 %r1, -7, 2", 0xFFFFFFFF},
+         {"div.s32 %r1, 0x80000000, -1", 0x80000000},
+         {"rem.u64 %rd1, -1, 10", 5},
          {"div.s64 %rd1, 0x8000000000000000, -1", 0x8000000000000000},
          {"div.u32 %r1, 0xFFFFFFFF, 16", 0x0FFFFFFF},
          {"min.s32 %r1, -1, 1", 0xFFFFFFFF},
@@ -136,11 +139,19 @@ TEST_F(Arithmetic, Floats) {
          {"mov.b32 %r2, 0xBF004000; fma.rn.relu.bf16x2 %r1, %r2, %r2, %r2", 0x000040C0}});
 }
 
+TEST_F(Arithmetic, IgnoresAndKeepsTheHostsFloatMode) {
+  std::fesetround(FE_UPWARD);
+  check({{"add.rn.f32 %r1, 0f3F800000, 0f00000001", 0x3F800000}});
+  EXPECT_EQ(std::fegetround(), FE_UPWARD);
+  std::fesetround(FE_TONEAREST);
+}
+
 TEST_F(Arithmetic, Conversions) {
   check({{"cvt.rni.s32.f32 %r1, 0f40200000", 2},
          {"cvt.rmi.s32.f32 %r1, 0fC0200000", 0xFFFFFFFD},
          {"cvt.rzi.s32.f32 %r1, 0f7F800000", 0x7FFFFFFF},
          {"cvt.rzi.s32.f32 %r1, 0f7FC00000", 0},
+         {"cvt.rzi.s32.f32 %r1, 0fFF800000", 0x80000000},
          {"cvt.rzi.s64.f32 %rd1, 0f7FC00000", 0x8000000000000000},
          {"cvt.rzi.u64.f64 %rd1, 0d43E0000000000001", 0x8000000000000800},
          {"cvt.rni.sat.s8.f32 %r1, 0fC3800000", 0xFFFFFF80},

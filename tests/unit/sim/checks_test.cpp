@@ -72,6 +72,16 @@ TEST_F(Checks, RacesAreToldApartByTheByte) {
   EXPECT_TRUE(is_fault(run("st.shared.u32 [%s], %t;", {1, 64, 4}), CUDA_ERROR_LAUNCH_FAILED, {"shared-memory race"}));
 }
 
+TEST_F(Checks, BlocksThatReadWhatOthersWrite) {
+  const std::string in_place =
+      "mad.wide.u32 %rd1, %blk, 128, %at; ld.global.u32 %r1, [%rd1+$0]; st.global.u32 [%rd1], %r1; st.global.u32 [%b], "
+      "1;";
+  const Arguments buffers{allocate(1024), allocate(4)};
+  EXPECT_OK(run(fill(in_place, {"0"}), {4}, buffers));
+  EXPECT_TRUE(is_fault(run(fill(in_place, {"4"}), {2}, buffers), CUDA_ERROR_LAUNCH_FAILED,
+                       {"race between blocks", "another block", "[%rd1"}));
+}
+
 TEST_F(Checks, AsyncCopyReadBeforeItsWait) {
   const std::string copy =
       "cp.async.ca.shared.global [%st], [%at], 4; $0 xor.b32 %r2, %st, $1; ld.shared.u32 %r1, [%r2];";

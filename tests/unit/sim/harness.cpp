@@ -9,7 +9,7 @@ void put_variable(const std::string& name, const std::string& value) {
 #ifdef _WIN32
   _putenv_s(name.c_str(), value.c_str());
 #else
-  setenv(name.c_str(), value.c_str(), 1);  // NOLINT(concurrency-mt-unsafe)
+  setenv(name.c_str(), value.c_str(), 1);
 #endif
 }
 
