@@ -97,7 +97,7 @@ def _prepare(name: str, options: argparse.Namespace, folder: Path) -> kiln.Task:
     return kiln.Task(name, models.exported(name, options, print), data, models.TOLERANCES[name])
 
 
-def _measure(task: kiln.Task, options: argparse.Namespace, folder: Path) -> dict[str, Start]:
+def measure(task: kiln.Task, options: argparse.Namespace, folder: Path) -> dict[str, Start]:
     def start(kind: str, provider_options: dict[str, str], threads: int) -> tuple[str, Start]:
         environment = {"CUDA_CACHE_DISABLE": "1", "KILN_CACHE_DIR": str(folder / task.name)}
         job = partial(_start, task, provider_options, threads, options.seconds)
@@ -124,7 +124,7 @@ def _figures(starts: dict[str, Start]) -> dict[str, float | None]:
     }
 
 
-def _report(results: dict[str, dict[str, Start]], options: argparse.Namespace) -> None:
+def report(results: dict[str, dict[str, Start]], options: argparse.Namespace) -> None:
     figures = {name: _figures(starts) for name, starts in results.items()}
     rows = [[name, *("-" if x is None else f"{x:.3g}" for x in row.values())] for name, row in figures.items()]
     print(format_table([["", *next(iter(figures.values()))], *rows]))
@@ -166,14 +166,14 @@ def main() -> int:
             tasks = {name: pool.submit(_prepare, name, options, Path(folder)) for name in names}
         for name, task in tasks.items():
             try:
-                results[name] = _measure(task.result(), options, Path(folder))
+                results[name] = measure(task.result(), options, Path(folder))
                 print(f"measured {name}", flush=True)
             except JobError as error:
                 print(f"FAILED {name}: {error}", flush=True)
     if os.environ.get("KILN_SIMULATE"):
         print("The driver is simulated, so no time is reported.")
     elif results:
-        _report(results, options)
+        report(results, options)
     return int(len(results) < len(names))
 
 

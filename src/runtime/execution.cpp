@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.hpp"
 #include "runtime/services.hpp"
 
 namespace kiln {
@@ -84,11 +85,24 @@ void Execution::discard(const Replay& replay) {
   std::erase_if(replays_, [&](const auto& other) { return other.get() == &replay; });
 }
 
+Block Execution::allocate(int64_t bytes) {
+  try {
+    return services_.allocator.allocate(bytes, stream, !captured);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::OutOfMemory || !services_.options.tune) throw;
+  }
+  Turns& turns = services_.turns;
+  ++turns.runs_short_of_memory;
+  const std::lock_guard tuner_has_let_go(turns.tuner);
+  --turns.runs_short_of_memory;
+  return services_.allocator.allocate(bytes, stream, !captured);
+}
+
 void Execution::replace(Block& block, int64_t bytes) {
   const bool grows = block.bytes() > 0;
   if (grows) wait_until_idle();
   block = {};
-  block = services_.allocator.allocate(bytes, stream, !captured);
+  block = allocate(bytes);
   if (grows) services_.shared->memory.trim();
   if (!std::exchange(holds_memory, true) && !services_.options.persistent_scratch)
     services_.shared->memory.watch_for_idleness();

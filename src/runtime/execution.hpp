@@ -97,6 +97,7 @@ class Execution {
   std::vector<int64_t> symbols;
 
  private:
+  Block allocate(int64_t bytes);
   void replace(Block& block, int64_t bytes);
   void discard(const Replay& replay);
   bool has_recurred();

@@ -54,8 +54,9 @@ class WorkStream {
 struct Turns {
   std::function<void(CUstream)> wait_for_runs;  // makes a stream wait for those that are queued
   Event measurement_done;
-  std::atomic<bool> measuring = false;  // runs then wait for that event
-  std::mutex tuner;                     // held by whoever tunes
+  std::atomic<bool> measuring = false;        // runs then wait for that event
+  std::mutex tuner;                           // held by whoever has memory for tuning
+  std::atomic<int> runs_short_of_memory = 0;  // the tuner gives up for them
 };
 
 // What all parts of one engine use.

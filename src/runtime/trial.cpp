@@ -332,6 +332,7 @@ CUdeviceptr Bench::reserve(int64_t bytes) {
 void Bench::in_own_turn(const std::function<void()>& queue_work) {
   services_.background.throw_if_cancelled();
   Turns& turns = services_.turns;
+  if (turns.runs_short_of_memory > 0) fail(ErrorKind::OutOfMemory, "a run needed the memory that tuning was using");
   turns.wait_for_runs(stream_.get());
   queue_work();
   KILN_CUDA(cuEventRecord, turns.measurement_done.get(), stream_.get());

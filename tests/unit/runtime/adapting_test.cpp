@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <future>
 #include <thread>
 
 #include "base/files.hpp"
@@ -102,6 +103,30 @@ TEST_F(Adapting, TuningStaysWithinItsMemory) {
   options.specialize = Specialize::Eager;
   options.tuning_memory_bytes = 1000;
   EXPECT_EQ(run_once(network).problems_tuned, 0);
+}
+
+TEST_F(Adapting, TuningMakesWayForARunThatNeedsItsMemory) {
+  options.specialize = Specialize::Lazy;
+  options.persistent_scratch = true;
+  std::promise<void> tuning;
+  std::future<void> has_begun = tuning.get_future();
+  std::once_flag once;
+  // The tuner logs each problem while it holds its memory.
+  options.logger = Logger(
+      [&](Severity, const std::string& message) {
+        if (!message.starts_with("Tuning")) return;
+        std::call_once(once, [&] {
+          tuning.set_value();
+          std::this_thread::sleep_for(std::chrono::milliseconds(300));
+        });
+      },
+      Severity::Verbose);
+  Engine engine = make(network.model);
+  for (int run = 0; run < 4; ++run) caller.check(engine, network, 3);
+  ASSERT_EQ(has_begun.wait_for(std::chrono::seconds(60)), std::future_status::ready);
+  const EngineStatistics during = engine.statistics();
+  engine.set_memory_budget(during.weight_bytes + during.scratch_bytes);
+  caller.check(engine, network, 100);
 }
 
 TEST_F(Adapting, AFailedBackgroundJobLeavesTheGenericPlan) {
