@@ -12,6 +12,11 @@ from support.graphs import onnx_type
 from support.sessions import cpu_session, kiln_session
 
 STRICT_TOLERANCE = 1e-4
+TACTICS = [
+    *("lanes=1", "lanes=2", "vectors=2", "vectors=4", "threads_per_row=4", "threads_per_row=64", "threads_per_row=256"),
+    *("split=1", "split=2", "split=4", "tile=128x128", "tile=64x64", "tile=128x64", "tile=32x32", "stages=2", "stages=4"),
+    *("queries=128", "queries=64", "queries=16", "mma", "wgmma", "wgmma", "wgmma"),
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,8 +102,10 @@ def random_options(d):
         "optimize": d.chance(0.3),
         "kiln_fusion": str(int(d.chance(0.85))),
         "kiln_specialize": d.choose(["none", "eager"]),
-        "kiln_tuning": str(int(d.chance(0.3))),  # which compares the other tactics with the first
+        "kiln_tuning": str(int(d.chance(0.15))),  # which compares the other tactics with the first
         "kiln_cache": "0",
+        "kiln_tactic_filter": d.choose(TACTICS) if d.chance() else "",
+        "nv_max_shared_mem_size": d.choose(["0", "0", "0", "32768", "49152"]),
         "kiln_precision": d.choose(["strict", "tf32"]),
         "nv_target_sm": f"sm{d.choose(targets)}",
     }

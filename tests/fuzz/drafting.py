@@ -18,10 +18,13 @@ KEEPS_ITS_TYPE = "fp32_"  # the prefix of constants that stay fp32 in an fp16 mo
 
 # These give the same bits everywhere, so a comparison of their results cannot go either way.
 EXACT = {
+    *("Compress", "NonZero", "Range"),
     *("Abs", "ArgMax", "ArgMin", "Cast", "Clip", "Concat", "DepthToSpace", "Expand", "Flatten", "Floor", "Gather"),
     *("GatherElements", "Greater", "Identity", "Max", "MaxPool", "Min", "Neg", "Pad", "ReduceMax", "ReduceMin", "Relu"),
     *("Reshape", "Shape", "Slice", "Split", "Squeeze", "Tile", "TopK", "Transpose", "Trilu", "Unsqueeze", "Where"),
 }
+# The CPU provider crashes on these, or leaves their output unwritten, when an operand is empty.
+NEEDS_ELEMENTS = {"Conv", "ConvTranspose", "Einsum", "InstanceNormalization", "Resize", "ScatterND"}
 
 
 class Unsuitable(Exception):
@@ -59,6 +62,8 @@ class Value:
     def is_well_behaved(self):
         """Whether any right implementation must stay well within the tolerance."""
         for x, noisy in zip(self.arrays, self.noisy):
+            if x.size == 0 and x.dtype == np.float32:
+                continue
             if x.dtype != np.float32 or not x.any() or not 1e-2 < np.abs(x).max() < 200:
                 return False
             typical = np.quantile(np.abs(x[x != 0]), 0.75, method="lower")
@@ -94,11 +99,9 @@ class Draft:
         sizes = [size for size in SIZES if size <= most]
         if self.is_large and self.chance():
             sizes = [size for size in SIZES + LARGE_SIZES if most / 2 <= size <= most**2.2]
-        return (
-            tuple(self.choose(sizes) for _ in range(RUNS))
-            if dynamic and self.chance(self.dynamic_share)
-            else self.choose(sizes)
-        )
+        if not dynamic or not self.chance(self.dynamic_share):
+            return self.choose(sizes)
+        return (self.choose(sizes), 0 if self.chance(0.06) else self.choose(sizes))
 
     def normal(self, shape, scale=1.0):
         require(np.prod(shape) <= 4 * self.most_elements)
@@ -129,6 +132,8 @@ class Draft:
         require(all(isinstance(size, int) for size in shape))
         if self.chance(0.1):
             return self.input(shape, lambda sizes: self.normal(sizes, scale))
+        if len(shape) >= 2 and self.chance(0.15):  # or computed from constants
+            return self.Mul(self.Transpose(self.normal(shape[::-1], scale)), self.normal(shape[-1:], 0.2) + 1)
         return self.constant(self.normal(shape, scale))
 
     def node(self, op_type, *operands, outputs=1, **attributes):
@@ -137,6 +142,7 @@ class Draft:
         node = helper.make_node(op_type, [x.name if x else "" for x in values], names, names[0], **attributes)
         given = {x.name: x for x in values if x}
         inputs = [helper.make_tensor_value_info(name, onnx_type(x.arrays[0].dtype), None) for name, x in given.items()]
+        require(op_type not in NEEDS_ELEMENTS or all(x.arrays[-1].size for x in given.values()))
         disturb = np.asarray if op_type in EXACT else self._disturb
         try:
             session, quiet = cpu_session(make_model([node], inputs, names), quiet=True), ort.RunOptions()
@@ -144,7 +150,8 @@ class Draft:
             exact = [
                 session.run(None, {name: x.arrays[run] for name, x in given.items()}, quiet) for run in range(RUNS)
             ]
-            require(all(0 < y.size <= 2 * self.most_elements for results in exact for y in results))
+            require(all(y.size for y in exact[0]))
+            require(all(y.size <= 2 * self.most_elements for results in exact for y in results))
             noisy = [
                 session.run(
                     None,

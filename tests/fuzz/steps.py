@@ -148,6 +148,7 @@ def reshape(d, x):
     first = d.between(0, x.rank - 1)
     end = d.between(first + 1, min(x.rank, first + 3))
     count = math.gcd(*(math.prod(array.shape[first:end]) for array in x.arrays))
+    require(x.arrays[1].size)  # a zero would mean "copy this size"
     factor = d.choose([n for n in range(1, min(count, 64) + 1) if count % n == 0])
     require(x.rank - (end - first) < 4)
     return reshaped(d, x, first, end, d.choose([[-1], [factor, -1], [-1, factor]]))
@@ -204,6 +205,7 @@ def pad(d, x):
 def gather(d, x):
     axis = any_axis(d, x)
     size = least(x.shape[axis])
+    require(size)
 
     def indices(shape):
         return d.random.integers(-size, size, shape)
@@ -226,6 +228,36 @@ def rescale(d, x):
     if is_fixed(x.shape[1]) and x.shape[1] % 4 == 0 and d.chance():
         return d.DepthToSpace(x, blocksize=2, mode=d.choose(["DCR", "CRD"]))
     return d.Resize(x, None, d.constant([1.0, 1.0, 2.0, 2.0], KEEPS_ITS_TYPE), mode=d.choose(["nearest", "linear"]))
+
+
+@step(2)
+def select(d, x):
+    """Gives a size that depends on data."""
+    axis = any_axis(d, x)
+    mask = d.input([x.shape[axis]], lambda shape: d.random.random(shape) < 0.7)
+    return d.Compress(x, mask, axis=axis) if d.chance() else d.Gather(x, d.Squeeze(d.NonZero(mask), [0]), axis=axis)
+
+
+@step(1)
+def scatter(d, x):
+    require(x.rank > 0)
+    rows = d.random.integers(0, least(x.shape[0]) or 1, (d.size(9), 1))
+    return d.ScatterND(x, rows, d.Neg(d.Gather(x, rows[::-1, 0])), reduction=d.choose(["add", "max"]))
+
+
+@step(1)
+def add_positions(d, x):
+    require(x.rank > 0)
+    positions = d.Cast(d.Range(0, d.Gather(d.Shape(x), -1), 1), to=TensorProto.FLOAT)
+    return d.Add(x, d.Mul(positions, 1 / 64))
+
+
+@step(1)
+def rotate(d, x):
+    require(x.rank > 0 and is_fixed(x.shape[-1]))
+    half = x.shape[-1] // 2
+    rotated = d.Concat(d.Neg(d.Slice(x, [half], [10**9], [-1])), d.Slice(x, [0], [half], [-1]), axis=-1)
+    return d.Add(d.Mul(x, d.input(x.shape[-2:])), d.Mul(rotated, d.input(x.shape[-2:])))
 
 
 # ---- Reductions and norms
@@ -337,6 +369,17 @@ def product(d, x):
     return d.Mul(d.choose(forms)(), 0.125)
 
 
+@step(2)
+def einsum(d, x):
+    require(1 <= x.rank <= 4)
+    sizes = dict(zip("abcd", x.shape))
+    own = "".join(sizes)
+    sizes["z"] = d.size(40, dynamic=True)
+    other = d.random.permutation([letter for letter in sizes if letter == "z" or d.chance(0.6)])
+    result = d.random.permutation([letter for letter in sizes if d.chance(0.7)])
+    return d.Einsum(x, d.input([sizes[letter] for letter in other]), equation=f"{own},{''.join(other)}->{''.join(result)}")
+
+
 @step(3)
 def attention(d, x):
     x = with_rank(d, x, 3)
@@ -349,6 +392,11 @@ def attention(d, x):
 
     shared_heads = d.choose([heads, heads, 1])
     query, keys = split_heads(x, [0, 2, 1, 3]), split_heads(memory, [0, 2, 3, 1], shared_heads)
+    values = split_heads(memory, [0, 2, 1, 3], shared_heads)
+    if d.chance(0.25):
+        query, past = rotate(d, query), d.size(dynamic=True)
+        keys = d.Concat(d.input([*keys.shape[:3], past]), keys, axis=3)
+        values = d.Concat(d.input([*values.shape[:2], past, size]), values, axis=2)
     forms = [
         lambda: d.Mul(d.MatMul(query, keys), scale),
         lambda: d.Div(d.MatMul(query, keys), 1 / scale),
@@ -356,7 +404,7 @@ def attention(d, x):
         lambda: d.MatMul(d.Mul(query, scale**0.5), d.Mul(keys, scale**0.5)),
     ]
     scores = masked(d, d.choose(forms)())
-    mixed = d.MatMul(d.Softmax(scores, axis=-1), split_heads(memory, [0, 2, 1, 3], shared_heads))
+    mixed = d.MatMul(d.Softmax(scores, axis=-1), values)
     return d.Reshape(d.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, -1]) if d.chance(0.8) else mixed
 
 
