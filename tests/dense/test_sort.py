@@ -47,7 +47,7 @@ def test_several_merge_passes_keep_ties_in_order(plan):
     check_top_k([(x, 7), (x, 1025), (x, 33000)], plan)
 
 
-@pytest.mark.parametrize("k", [1, 1024])
+@pytest.mark.parametrize("k", [50, pytest.param(1024, marks=pytest.mark.full)])
 def test_a_block_streams_many_tiles(k):
     """Rising values are the worst case: every element displaces one that was kept."""
     x = random((3, 300001))

@@ -14,7 +14,17 @@ from support.sessions import cpu_session, kiln_session
 STRICT_TOLERANCE = 1e-4
 TACTICS = [
     *("lanes=1", "lanes=2", "vectors=2", "vectors=4", "threads_per_row=4", "threads_per_row=64", "threads_per_row=256"),
-    *("split=1", "split=2", "split=4", "tile=128x128", "tile=64x64", "tile=128x64", "tile=32x32", "stages=2", "stages=4"),
+    *(
+        "split=1",
+        "split=2",
+        "split=4",
+        "tile=128x128",
+        "tile=64x64",
+        "tile=128x64",
+        "tile=32x32",
+        "stages=2",
+        "stages=4",
+    ),
     *("queries=128", "queries=64", "queries=16", "mma", "wgmma", "wgmma", "wgmma"),
 ]
 

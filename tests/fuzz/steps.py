@@ -377,7 +377,9 @@ def einsum(d, x):
     sizes["z"] = d.size(40, dynamic=True)
     other = d.random.permutation([letter for letter in sizes if letter == "z" or d.chance(0.6)])
     result = d.random.permutation([letter for letter in sizes if d.chance(0.7)])
-    return d.Einsum(x, d.input([sizes[letter] for letter in other]), equation=f"{own},{''.join(other)}->{''.join(result)}")
+    return d.Einsum(
+        x, d.input([sizes[letter] for letter in other]), equation=f"{own},{''.join(other)}->{''.join(result)}"
+    )
 
 
 @step(3)

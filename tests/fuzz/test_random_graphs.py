@@ -14,7 +14,7 @@ def seeds():
     if chosen := os.environ.get("KILN_FUZZ_SEEDS"):
         ends = [int(end) for end in chosen.split("-")]
         return range(ends[0], ends[-1] + 1)
-    return [pytest.param(seed, marks=[pytest.mark.full] if seed >= 150 else []) for seed in range(2000)]
+    return [pytest.param(seed, marks=[pytest.mark.full] if seed >= 70 else []) for seed in range(2000)]
 
 
 @pytest.mark.parametrize("seed", seeds())
