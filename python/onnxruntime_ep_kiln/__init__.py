@@ -97,6 +97,8 @@ def create_session(
         session_options = onnxruntime.SessionOptions()
     elif session_options.has_providers():
         raise ValueError("session_options already has a provider; give each session its own SessionOptions")
+    if session_options.use_deterministic_compute:  # ONNX Runtime does not show this to a plugin.
+        options.setdefault("kiln_deterministic", "1")
     tag = options.setdefault("kiln_tag", f"python-{next(_session_numbers)}")
     session_options.add_provider_for_devices([device], options)
     session = onnxruntime.InferenceSession(model, session_options, enable_fallback=0)

@@ -186,12 +186,12 @@ void Partition::compute(OrtKernelContext* context) {
 
   Gpu& gpu = *session_->gpu();
   const NodeStream stream(gpu, context);
+  stream.queue().watch(variant.engine, is_in_run());
   KernelOutputs outputs(context, addresses);
   // Done after the launch, this costs no time: the GPU is at work. A run that fails may have queued something too.
   const auto note_work = [&] {
     const Work work = stream.queue().note_work();
     for (const void* address : addresses) gpu.note_use(address, work);
-    stream.queue().watch(variant.engine);
   };
   try {
     with_memory_retry(gpu, [&] { engine.run(inputs, outputs, stream.queue().stream()); });

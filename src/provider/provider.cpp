@@ -77,6 +77,10 @@ Provider::Provider(std::string name, const Device& device, const KeyValues& conf
     return enter(base,
                  [&](Provider& self) { *out = make_sync_stream(self.session_->gpu(), self.session_->open_queue()); });
   };
+  // Runs on one stream could not tell their faults apart, and the GPU would take them in turn anyway.
+  IsConcurrentRunSupported = [](OrtEp* base, bool* supported) noexcept {
+    return enter(base, [&](Provider& self) { *supported = self.session_->options().engine.user_stream == nullptr; });
+  };
   OnRunStart = [](OrtEp*, const OrtRunOptions*) noexcept { return guarded(begin_run); };
   OnRunEnd = [](OrtEp* base, const OrtRunOptions* run_options, bool synchronize) noexcept {
     return enter(base, [&](Provider& self) { self.finish_run(run_options, synchronize); });

@@ -1,11 +1,14 @@
 #include "provider/sync_stream.hpp"
 
+#include <algorithm>
+#include <exception>
+
 namespace kiln::provider {
 namespace {
 
 struct ThreadRun {
   int depth = 0;  // a custom operator may run another session
-  std::shared_ptr<WorkQueue> queue;
+  std::vector<std::shared_ptr<WorkQueue>> queues;
 };
 
 thread_local ThreadRun thread_run;
@@ -106,8 +109,8 @@ OrtSyncStreamImpl* make_sync_stream(std::shared_ptr<Gpu> gpu, std::shared_ptr<Wo
 NodeStream::NodeStream(Gpu& gpu, CUstream stream) : queue_(gpu.find_queue(stream)), is_foreign_(!queue_) {
   if (is_foreign_) {
     queue_ = std::make_shared<WorkQueue>(gpu.context(), stream != nullptr ? stream : CU_STREAM_PER_THREAD);
-  } else if (is_in_run()) {
-    thread_run.queue = queue_;
+  } else if (is_in_run() && std::ranges::find(thread_run.queues, queue_) == thread_run.queues.end()) {
+    thread_run.queues.push_back(queue_);
   }
 }
 
@@ -123,9 +126,17 @@ void begin_run() { ++thread_run.depth; }
 bool is_in_run() { return thread_run.depth > 0; }
 
 void end_run(bool synchronize) {
-  --thread_run.depth;
-  const auto queue = std::move(thread_run.queue);
-  if (queue && synchronize) queue->synchronize();
+  std::exception_ptr failure;
+  for (const auto& queue : thread_run.queues) {
+    try {
+      if (synchronize) queue->synchronize();
+    } catch (...) {
+      if (!failure) failure = std::current_exception();
+    }
+    if (thread_run.depth == 1) queue->release_faults();
+  }
+  if (--thread_run.depth == 0) thread_run.queues.clear();
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace kiln::provider

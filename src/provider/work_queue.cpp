@@ -30,12 +30,23 @@ bool WorkQueue::is_capturing() const {
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-void WorkQueue::watch(const std::shared_ptr<Engine>& engine) {
+void WorkQueue::watch(const std::shared_ptr<Engine>& engine, bool reserved) {
   const std::scoped_lock lock(mutex_);
-  const auto is_same = [&](const auto& other) { return !other.owner_before(engine) && !engine.owner_before(other); };
-  if (std::ranges::any_of(watched_, is_same)) return;
-  std::erase_if(watched_, [](const auto& other) { return other.expired(); });
-  watched_.push_back(engine);
+  auto watched = std::ranges::find_if(watched_, [&](const Watched& other) {
+    return !other.engine.owner_before(engine) && !engine.owner_before(other.engine);
+  });
+  if (watched == watched_.end()) {
+    std::erase_if(watched_, [](const Watched& other) { return other.engine.expired(); });
+    watched = watched_.insert(watched_.end(), {engine, {}});
+  }
+  if (reserved) watched->reserved_for = std::this_thread::get_id();
+}
+
+void WorkQueue::release_faults() {
+  const std::scoped_lock lock(mutex_);
+  for (Watched& watched : watched_) {
+    if (watched.reserved_for == std::this_thread::get_id()) watched.reserved_for = {};
+  }
 }
 
 void WorkQueue::wait() {
@@ -52,8 +63,9 @@ void WorkQueue::synchronize() {
   wait();
   std::optional<std::string> first;
   const std::scoped_lock lock(mutex_);
-  for (const auto& watched : watched_) {
-    const auto engine = watched.lock();
+  for (const Watched& watched : watched_) {
+    if (watched.reserved_for != std::thread::id() && watched.reserved_for != std::this_thread::get_id()) continue;
+    const auto engine = watched.engine.lock();
     if (!engine) continue;
     // Later faults may only follow from the first. All are taken, or the next run would report them.
     while (auto fault = engine->take_fault(stream_)) {

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <mutex>
+#include <thread>
 #include <vector>
 
 #include "cuda/context.hpp"
@@ -31,8 +32,10 @@ class WorkQueue {
   Work note_work() { return {timeline_, timeline_->advance()}; }
   // Call this after waiting for the stream in some other way, with what `timeline()->queued()` was before.
   void note_finished(uint64_t ticket) { timeline_->finish_up_to(ticket); }
-  // Makes `synchronize` report this engine's faults.
-  void watch(const std::shared_ptr<Engine>& engine);
+  // Makes `synchronize` report this engine's faults. If `reserved`, it reports them only to the calling thread, until
+  // that calls `release_faults`: a run must not return its garbage because another thread took its error.
+  void watch(const std::shared_ptr<Engine>& engine, bool reserved);
+  void release_faults();
 
   // Waits for what has been noted. A stream that is being captured has nothing to wait for.
   void wait();
@@ -42,13 +45,18 @@ class WorkQueue {
   void poll();
 
  private:
+  struct Watched {
+    std::weak_ptr<Engine> engine;
+    std::thread::id reserved_for;
+  };
+
   std::shared_ptr<GpuContext> context_;
   Stream owned_;
   CUstream stream_ = nullptr;
   bool exposed_ = true;
   std::shared_ptr<Timeline> timeline_ = std::make_shared<Timeline>();
   std::mutex mutex_;
-  std::vector<std::weak_ptr<Engine>> watched_;
+  std::vector<Watched> watched_;
 };
 
 }  // namespace kiln::provider

@@ -1,5 +1,8 @@
 """Errors name their cause, and the session works afterwards."""
 
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import onnxruntime as ort
 import pytest
@@ -132,3 +135,23 @@ def test_with_no_usable_gpu_the_library_loads_and_says_why(environment):
     reason = process.stdout.strip()
     assert len(reason.splitlines()) == 1 and len(reason.split()) > 4
     assert reason in process.stderr
+
+
+@pytest.mark.parametrize("sharing", ["session", "session and stream", "stream"])
+def test_a_bad_index_fails_the_thread_that_gave_it(sharing):
+    def work(session, index):
+        binding = bind(session, to_device(np.int64([index])), output := empty_on_device([1, 2], np.float32))
+        for _ in range(300):
+            if index >= 10:
+                assert "lookup" in error_of(session, lambda: session.run_with_iobinding(binding))
+            else:
+                session.run_with_iobinding(binding)
+                binding.synchronize_outputs()
+                assert_close(from_device(output), [[2 * index, 2 * index + 1]])
+
+    with cuda.primary_context(), cuda.streams(1) as (stream,), ThreadPoolExecutor(4) as pool:
+        options = {"user_compute_stream": stream} if "stream" in sharing else {}
+        sessions = [kiln_session(lookup_model(), **options) for _ in range(4)]
+        list(pool.map(work, sessions[:1] * 4 if "session" in sharing else sessions, [1, 10, 2, 11]))
+        sessions.clear()
+        gc.collect()

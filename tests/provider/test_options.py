@@ -143,10 +143,10 @@ def test_kernels_reach_onnx_runtimes_profile(tmp_path):
 
 def test_a_repeated_shape_is_specialised_unless_results_must_repeat():
     x = random([4, 8])
-    lazy, deterministic = (
-        kiln_session(affine_model(), kiln_cache=False),
-        kiln_session(affine_model(), kiln_deterministic=True),
-    )
+    options = ort.SessionOptions()
+    options.use_deterministic_compute = True
+    lazy = kiln_session(affine_model(), kiln_cache=False)
+    deterministic = kiln.create_session(affine_model().SerializeToString(), {"kiln_cache": False}, options)
     plans = []
     for session in (lazy, deterministic):
         session.run(None, {"x": x})
