@@ -41,9 +41,10 @@ Driver& driver() { return immortal<Driver>(); }
 std::mutex& driver_mutex() { return immortal<std::mutex>(); }
 
 std::vector<u64>& context_stack() {
-  // A thread's destructors run before the static ones, which may still push a context, so this has none.
-  thread_local auto* stack = new std::vector<u64>;
-  return *stack;
+  // The stack is not thread-local itself, because static destructors run after the thread's, and may push a context.
+  static u64 threads = 0;
+  thread_local const u64 thread = ++threads;
+  return driver().context_stacks[thread];
 }
 
 bool& in_host_function() {
@@ -190,5 +191,4 @@ void kiln_sim_restart() {
     }
   }
   driver() = {};
-  context_stack().clear();
 }

@@ -140,6 +140,7 @@ struct Driver {
   Settings settings;
   AddressSpace memory;
   std::vector<Device> devices;
+  std::map<u64, std::vector<u64>> context_stacks;
   std::deque<std::shared_ptr<const Program>> recent_programs;
   std::vector<std::shared_ptr<Pool>> pools;
   std::unordered_map<u64, std::shared_ptr<Object>> objects;
