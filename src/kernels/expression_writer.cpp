@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "base/error.hpp"
 #include "graph/access.hpp"
@@ -43,6 +44,25 @@ Dim at_lane(const Dim& dim, int lane_axis, int lane) {
     if ((atom->axes >> lane_axis & 1) == 0) return Dim::of(atom);
     return atom->kind == AtomKind::Axis ? std::optional<Dim>(lane) : std::nullopt;
   });
+}
+
+// The loads that always happen, at positions that depend on no data.
+std::vector<Expr> unconditional_loads(const Expr& expr) {
+  std::vector<Expr> loads;
+  std::vector<Expr> pending{expr};
+  std::unordered_set<Fingerprint, Fingerprint::Hasher> seen;
+  while (!pending.empty()) {
+    const Expr part = pending.back();
+    pending.pop_back();
+    if (!part.has_loads() || !seen.insert(part.fingerprint()).second) continue;
+    if (is_view(part)) {
+      loads.push_back(part);
+    } else {
+      const std::span<const Expr> operands = part.operands();
+      pending.insert(pending.end(), operands.begin(), part.op() == Op::Branch ? operands.begin() + 1 : operands.end());
+    }
+  }
+  return loads;
 }
 
 }  // namespace
@@ -253,18 +273,19 @@ Values ExpressionWriter::evaluate(const Expr& expr, const Site& site) {
 }
 
 void ExpressionWriter::preload(const Expr& expr, const Site& site, Sources sources) {
-  std::vector<Expr> pending{expr};
-  std::unordered_map<Fingerprint, bool, Fingerprint::Hasher> seen;
-  while (!pending.empty()) {
-    const Expr part = pending.back();
-    pending.pop_back();
-    if (!part.has_loads() || !seen.emplace(part.fingerprint(), true).second) continue;
-    if (!is_view(part)) {
-      const std::span<const Expr> operands = part.operands();
-      pending.insert(pending.end(), operands.begin(), part.op() == Op::Branch ? operands.begin() + 1 : operands.end());
-    } else if (sources == Sources::All || kernel_.context().graph()[part.id()].kind == ValueKind::Weight) {
-      Evaluation(*this, site).load(part, {true}, false);
+  for (const Expr& load : unconditional_loads(expr)) {
+    if (sources == Sources::All || kernel_.context().graph()[load.id()].kind == ValueKind::Weight) {
+      Evaluation(*this, site).load(load, {true}, false);
     }
+  }
+}
+
+void ExpressionWriter::prefetch(const Expr& expr, const Site& site, int axis) {
+  for (const Expr& load : unconditional_loads(expr)) {
+    if (!load.uses_axis(axis)) continue;
+    const Dim offset = at_lane(offset_of(kernel_.context().graph(), load), lane_axis_, 0);
+    ptx::prefetch_to_l2(kernel_.element(kernel_.reads(kernel_.context().buffer_of(load.id())),
+                                        size_of(load.storage_type()), offset, site.axes));
   }
 }
 

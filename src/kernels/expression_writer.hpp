@@ -36,6 +36,9 @@ class ExpressionWriter {
   enum class Sources : uint8_t { Weights, All };
   void preload(const Expr& expr, const Site& site, Sources sources);
 
+  // Brings into L2 what the loads that use `axis` will read.
+  void prefetch(const Expr& expr, const Site& site, int axis);
+
   void store(const Store& store, const Site& site, const ptx::Value& guard);
 
  private:

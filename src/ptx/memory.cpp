@@ -9,7 +9,9 @@ namespace {
 
 constexpr int kWidestAccess = 16;
 
-std::string_view state_space(Space space) { return space == Space::Shared ? "shared" : "global"; }
+std::string_view state_space(Space space) {
+  return space == Space::Shared ? "shared" : space == Space::Cluster ? "shared::cluster" : "global";
+}
 
 std::string access_type(int bytes) { return bytes <= 4 ? format("u{}", 8 * bytes) : format("v{}.u32", bytes / 4); }
 

@@ -14,6 +14,7 @@ enum class Space : uint8_t {
   ReadOnly,  // global memory that no running kernel writes
   Coherent,  // global memory that other blocks of this kernel write: bypasses L1
   Shared,
+  Cluster,  // the shared memory of any block of the cluster
 };
 
 struct Address {

@@ -69,3 +69,32 @@ def test_layers_stay_channels_last_and_take_their_neighbours_in(tmp_path):
     model = g.model(g.DepthToSpace(g.Conv(hidden, second, pads=[1, 1, 1, 1]), blocksize=2, mode="CRD"))
     check_plan(tmp_path, model, {"x": random([1, 8, 9, 10])})
     assert kernels(tmp_path) == ["pointwise", "conv", "conv"]
+
+
+WIDE_CASES = {
+    **{name: CASES[name] for name in ("3x3", "strided", "strided 1x1")},
+    "1-D": ([2, 128, 101], [64, 128, 3], {"pads": [1, 1], "strides": [2]}),
+    "3-D": ([1, 64, 5, 6, 7], [16, 64, 2, 3, 3], {"pads": [1, 0, 1, 0, 1, 1], "strides": [1, 2, 1]}),
+    "dilated groups": ([1, 128, 14, 17], [48, 64, 3, 2], {"pads": [0, 3, 2, 1], "dilations": [2, 3], "group": 2}),
+}
+
+
+@pytest.mark.needs_sm(90)
+@pytest.mark.parametrize("case", WIDE_CASES)
+def test_windows_gathered_by_tensor_copies(tmp_path, case):
+    check_conv(tmp_path, *WIDE_CASES[case], tactic="wgmma")
+
+
+@pytest.mark.needs_sm(90)
+@pytest.mark.parametrize(
+    ("tactic", "input_shape", "weight_shape", "attributes"),
+    [
+        ("patch=16x16 filters=64 turns held", [2, 64, 37, 21], [64, 64, 3, 3], {"pads": [1, 1, 1, 1]}),
+        ("patch=8x8 filters=8 turns held", [3, 128, 90, 83], [3, 128, 3, 3], {"pads": [1, 1, 1, 1]}),
+        ("patch=16x16 filters=128 shared", [1, 192, 18, 33], [160, 192, 3, 3], {"pads": [1, 1, 1, 1]}),
+        ("patch=8x16 filters=16 turns", [2, 128, 40, 60], [64, 128, 2, 3], {"pads": [0, 3, 2, 1], "dilations": [2, 3]}),
+    ],
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_patches_with_a_halo(tmp_path, tactic, input_shape, weight_shape, attributes, dynamic):
+    check_conv(tmp_path, input_shape, weight_shape, attributes, dynamic=dynamic, tactic=f"halo {tactic}")

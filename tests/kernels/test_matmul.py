@@ -111,3 +111,39 @@ def test_a_transposed_output_is_written_by_the_epilogue(tmp_path):
 
     check_plan(tmp_path, model, {"x": random([2, 37, 64], np.float16)}, reference=reference)
     assert kernels(tmp_path) == ["matmul"]
+
+
+@pytest.mark.needs_sm(90)
+@pytest.mark.parametrize(
+    ("tactic", "columns", "depth"),
+    [
+        ("tile=64x16 consumers=1 split=1", 48, 72),
+        ("tile=64x48 consumers=1 split=1", 100, 1000),
+        ("tile=128x128 consumers=1 split=1", 160, 448),
+        ("tile=128x256 consumers=2 split=1", 288, 448),
+        ("tile=256x96 consumers=2 split=1", 224, 64),
+        ("tile=64x64 consumers=1 split=2", 96, 384),
+        ("tile=64x32 consumers=1 split=4", 64, 3072),
+        ("tile=128x64 consumers=2 split=8", 64, 1024),
+    ],
+)
+def test_wgmma_tilings(tmp_path, tactic, columns, depth):
+    check_linear(tmp_path, 261, columns, depth, tactic=f"wgmma {tactic}")
+
+
+@pytest.mark.needs_sm(90)
+@pytest.mark.parametrize("tactic", ["tile=64x16 turns", "tile=128x32 turns", "tile=64x16 consumers=1"])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_wgmma_blocks_that_take_many_tiles(tmp_path, tactic, dtype):
+    check_linear(tmp_path, 4000, 160, 136, dtype, tactic=f"wgmma split=1 {tactic}")
+
+
+@pytest.mark.needs_sm(90)
+def test_wgmma_on_a_batch_of_any_size(tmp_path):
+    g = Graph()
+    a, b = g.input("a", np.float16, [3, "rows", 64]), g.input("b", np.float16, [3, 40, 64])
+    model = g.model(g.MatMul(a, g.Transpose(b, perm=[0, 2, 1])))
+    feed_sets = [{"a": random([3, rows, 64], np.float16), "b": random([3, 40, 64], np.float16)} for rows in (1, 150)]
+    check_plan(
+        tmp_path, model, *feed_sets, reference=lambda a, b: a @ b.swapaxes(1, 2), tactic="wgmma", specialize=False
+    )

@@ -10,7 +10,25 @@ namespace kiln {
 namespace {
 
 constexpr int kLaneAxis = 3;
-constexpr int kElementsInFlight = 32;  // whose operands are loaded before any of them is stored
+
+bool is_whole(const KernelWriter& kernel, const Dim& size, int tile) {
+  return kernel.context().specialized() && size.is_multiple_of(tile);
+}
+
+// Past an edge, the last element is computed again and not stored, which spares every load a guard.
+Epilogue::Row held_below(const ptx::Value& place, const ptx::Value& end) {
+  return {ptx::min(place, end - 1).assume_natural(), place < end};
+}
+
+Epilogue::RowFinder consecutive_rows(KernelWriter& kernel, const Dim& rows, const Epilogue::Tiling& tiling,
+                                     const ptx::Value& first_row) {
+  return [&kernel, rows, tiling, first_row](int own_row) {
+    const ptx::Value row = ptx::convert(first_row, kernel.index_type()) +
+                           ptx::convert(ptx::lane_index() / 4, kernel.index_type()) +
+                           (own_row / 2 * tiling.row_tile_pitch + own_row % 2 * 8);
+    return is_whole(kernel, rows, tiling.block_rows) ? Epilogue::Row{row, true} : held_below(row, kernel.size(rows));
+  };
+}
 
 }  // namespace
 
@@ -23,16 +41,20 @@ ptx::Value column_of_tile_row(const ptx::Value& row, int run) {
 int longest_run(int warp_columns) { return std::gcd(warp_columns, 32) / 4; }
 
 Epilogue::Epilogue(KernelWriter& kernel, const Group& group, const Tiling& tiling, const ptx::Value& batch,
-                   const ptx::Value& first_row, const ptx::Value& first_column, const ptx::Value& end_row)
+                   const ptx::Value& first_row, const ptx::Value& first_column)
+    : Epilogue(kernel, group, tiling, batch, consecutive_rows(kernel, group.extents[kRowAxis], tiling, first_row),
+               first_column) {}
+
+Epilogue::Epilogue(KernelWriter& kernel, const Group& group, const Tiling& tiling, const ptx::Value& batch,
+                   RowFinder find_row, const ptx::Value& first_column)
     : kernel_(kernel),
       group_(group),
       tiling_(tiling),
       lanes_(static_cast<int>(std::gcd<int64_t>(tiling.run, group.extents[kColumnAxis].divisor()))),
       writer_(kernel, kLaneAxis, lanes_, accuracy_for(kernel.context().graph(), group.stores)),
       batch_(ptx::convert(batch, kernel.index_type())),
-      first_row_(ptx::convert(first_row, kernel.index_type())),
-      first_column_(ptx::convert(first_column, kernel.index_type())),
-      end_row_(end_row) {
+      find_row_(std::move(find_row)),
+      first_column_(ptx::convert(first_column, kernel.index_type())) {
   Index axes =
       axes_of(Shape{group.extents[kBatchAxis], group.extents[kRowAxis], floor_div(group.extents[kColumnAxis], lanes_)});
   axes[kColumnAxis] = axes[kColumnAxis] * lanes_ + Dim::axis(kLaneAxis, lanes_);
@@ -46,27 +68,22 @@ Epilogue::Epilogue(KernelWriter& kernel, const Group& group, const Tiling& tilin
 Epilogue::Place Epilogue::locate(const Vector& vector) {
   const ptx::Value lane = ptx::convert(ptx::lane_index(), kernel_.index_type());
   const int run = tiling_.run;
-  ptx::Value row = first_row_ + lane / 4 + (vector.own_row / 2 * tiling_.row_tile_pitch + vector.own_row % 2 * 8);
-  ptx::Value column = (first_column_ + lane % 4 * run) / lanes_ +
-                      (vector.own_column / run * 4 * run + vector.own_column % run) / lanes_;
-
-  // Past an edge, the last element is computed again and not stored, which spares every load a guard.
-  ptx::Value exists = true;
-  const auto limit = [&](ptx::Value& place, const ptx::Value& end) {
-    exists = exists & (place < end);
-    place = ptx::min(place, end - 1).assume_natural();
-  };
-  const auto is_whole = [&](int axis, int tile) {
-    return kernel_.context().specialized() && group_.extents[axis].is_multiple_of(tile);
-  };
-  if (end_row_.exists()) {
-    limit(row, end_row_);
-  } else if (!is_whole(kRowAxis, tiling_.block_rows)) {
-    limit(row, kernel_.size(group_.extents[kRowAxis]));
+  const Row row = find_row_(vector.own_row);
+  Row column{(first_column_ + lane % 4 * run) / lanes_ +
+                 (vector.own_column / run * 4 * run + vector.own_column % run) / lanes_,
+             true};
+  if (!is_whole(kernel_, group_.extents[kColumnAxis], tiling_.block_columns)) {
+    column = held_below(column.number, kernel_.size(floor_div(group_.extents[kColumnAxis], lanes_)));
   }
-  if (!is_whole(kColumnAxis, tiling_.block_columns))
-    limit(column, kernel_.size(floor_div(group_.extents[kColumnAxis], lanes_)));
-  return {{{batch_, row, column}}, exists};
+  return {{{batch_, row.number, column.number}}, row.exists & column.exists};
+}
+
+void Epilogue::prefetch() {
+  constexpr int kColumnsPerLine = 16;  // a lane's share of 128 bytes
+  for (const Vector& vector : vectors_) {
+    if (vector.own_column % kColumnsPerLine != 0) continue;
+    for (const Store& store : stores_) writer_.prefetch(store.body, locate(vector).site, kRowAxis);
+  }
 }
 
 void Epilogue::preload(std::span<const Vector> vectors, ExpressionWriter::Sources sources) {
@@ -76,11 +93,11 @@ void Epilogue::preload(std::span<const Vector> vectors, ExpressionWriter::Source
 }
 
 void Epilogue::preload(ExpressionWriter::Sources sources) {
-  if (static_cast<int>(vectors_.size()) * lanes_ <= kElementsInFlight) preload(vectors_, sources);
+  if (static_cast<int>(vectors_.size()) * lanes_ <= tiling_.elements_in_flight) preload(vectors_, sources);
 }
 
 void Epilogue::write(const ptx::Accumulators& sums) {
-  const auto batch_size = static_cast<size_t>(std::min(kElementsInFlight / lanes_, 16));
+  const auto batch_size = static_cast<size_t>(std::min(tiling_.elements_in_flight / lanes_, 16));
   const auto batch_at = [&](size_t first) {
     first = std::min(first, vectors_.size());
     return std::span<const Vector>(vectors_).subspan(first, std::min(batch_size, vectors_.size() - first));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "kernels/expression_writer.hpp"
@@ -24,14 +25,27 @@ class Epilogue {
     int column_tiles;
     int run;
     int row_tile_pitch = ptx::kMmaRows;
+    int elements_in_flight = 32;  // whose operands are loaded before any of them is stored
   };
 
-  // Rows and columns are those of the warp's first accumulator. Rows from `end_row` on are left out, if it is given.
+  // A row of the output, held to the last one if it lies beyond.
+  struct Row {
+    ptx::Value number;
+    ptx::Value exists;
+  };
+  using RowFinder = std::function<Row(int own_row)>;
+
+  // The row and the column are those of the warp's first accumulator.
   Epilogue(KernelWriter& kernel, const Group& group, const Tiling& tiling, const ptx::Value& batch,
-           const ptx::Value& first_row, const ptx::Value& first_column, const ptx::Value& end_row = {});
+           const ptx::Value& first_row, const ptx::Value& first_column);
+  // For a warp whose rows are not consecutive.
+  Epilogue(KernelWriter& kernel, const Group& group, const Tiling& tiling, const ptx::Value& batch, RowFinder find_row,
+           const ptx::Value& first_column);
 
   // Starts loading what the epilogue reads, if there are few enough accumulators to leave registers for it.
   void preload(ExpressionWriter::Sources sources);
+  // Starts bringing what it reads into L2, which takes no registers.
+  void prefetch();
   void write(const ptx::Accumulators& sums);
 
  private:
@@ -54,9 +68,8 @@ class Epilogue {
   std::vector<Store> stores_;
   std::vector<Vector> vectors_;
   ptx::Value batch_;
-  ptx::Value first_row_;
+  RowFinder find_row_;
   ptx::Value first_column_;
-  ptx::Value end_row_;
 };
 
 }  // namespace kiln

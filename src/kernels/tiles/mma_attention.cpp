@@ -4,8 +4,8 @@
 #include "base/format.hpp"
 #include "base/integer.hpp"
 #include "graph/access.hpp"
-#include "kernels/tactic.hpp"
 #include "kernels/tiles/epilogue.hpp"
+#include "kernels/tiles/families.hpp"
 #include "kernels/tiles/online_softmax.hpp"
 #include "ptx/threads.hpp"
 
@@ -217,7 +217,7 @@ double estimate_cycles(const AttentionTactic& tactic, const AttentionTiles& tile
 
 }  // namespace
 
-std::vector<Tactic> attention_tactics(const Group& group, const StepContext& context) {
+std::vector<Tactic> mma_attention_tactics(const Group& group, const StepContext& context) {
   const auto& attention = std::get<Attention>(context.graph().nodes[group.anchor].primitive);
   std::vector<Tactic> tactics;
   for (AttentionTactic tactic : std::initializer_list<AttentionTactic>{

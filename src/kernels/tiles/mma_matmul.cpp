@@ -38,6 +38,7 @@ class MmaMatMul {
     const Value first_row = ptx::convert(tile.row, kernel_.index_type()) * tactic_.rows;
     const Value first_column = ptx::convert(tile.column, kernel_.index_type()) * tactic_.columns;
     locate_warp();
+    is_first_row_ = tile.row == 0;
     first_tile_ = split * kernel_.size(own_tiles_, ptx::Type::I32);
     end_tile_ = tactic_.splits == 1 ? kernel_.size(all_tiles_, ptx::Type::I32)
                                     : ptx::min(first_tile_ + kernel_.size(own_tiles_, ptx::Type::I32),
@@ -111,6 +112,9 @@ class MmaMatMul {
       right.copy(copies_, right_in(stage * stage_bytes()), first_tile_ + stage, has_tile(stage));
     };
     for (int stage = 0; right_is_early && stage < stages; ++stage) copy_right(stage);
+    if (right.is_weight() && product_.streams_weights(kernel_.context()) && own_tiles_ != stages) {
+      ptx::if_then(is_first_row_, [&] { right.prefetch(first_tile_ + stages, end_tile_); });
+    }
     epilogue.preload(ExpressionWriter::Sources::Weights);
     ptx::wait_for_previous_kernel();
     for (int stage = 0; stage < stages; ++stage) {
@@ -230,6 +234,7 @@ class MmaMatMul {
   Value warp_row_;
   Value warp_column_;
   Value warp_chunk_;
+  Value is_first_row_;
   Value first_tile_;
   Value end_tile_;
 };

@@ -25,6 +25,5 @@ struct MmaTactic {
 };
 
 void generate_mma_matmul(const Group& group, const MmaTactic& tactic, StepContext& context);
-std::vector<Tactic> mma_matmul_tactics(const Group& group, const StepContext& context);
 
 }  // namespace kiln

@@ -5,6 +5,7 @@
 #include "base/format.hpp"
 #include "base/integer.hpp"
 #include "graph/access.hpp"
+#include "kernels/tiles/families.hpp"
 #include "kernels/tiles/mma_matmul.hpp"
 #include "kernels/tiles/product.hpp"
 
@@ -30,7 +31,8 @@ double estimate_cycles(const MmaTactic& tactic, const Sizes& sizes, const Target
   constexpr double kMemoryLatency = 650;
   constexpr double kL2BytesPerCycle = 44;  // into one processor
   constexpr double kSharedBytesPerCycle = 128;
-  constexpr double kSplitLatency = 2200;
+  constexpr double kSplitLatency = 3000;
+  constexpr double kRowsThatReuseWeights = 512;
 
   const double blocks =
       sizes.batch * std::ceil(sizes.rows / tactic.rows) * std::ceil(sizes.columns / tactic.columns) * tactic.splits;
@@ -50,15 +52,18 @@ double estimate_cycles(const MmaTactic& tactic, const Sizes& sizes, const Target
   const double limits[] = {arithmetic, (copied + read) / kSharedBytesPerCycle, copied / kL2BytesPerCycle};
   const double busy = std::pow(std::pow(limits[0], 3) + std::pow(limits[1], 3) + std::pow(limits[2], 3), 1.0 / 3);
 
-  const double waits = std::max(tiles - tactic.stages, 0.0) * kMemoryLatency / std::max(tactic.stages - 1, 1);
+  // A stage arrives one trip to memory after it was asked for, and the deeper the pipeline, the less that shows.
+  const double trip = (sizes.rows <= kRowsThatReuseWeights ? 1.6 : 1.1) * kMemoryLatency + copied / kL2BytesPerCycle;
+  const double waits = tiles <= tactic.stages ? 0 : tiles * trip / std::max(tactic.stages - 1, 1);
   const double outputs = tactic.accumulators() * 6.0 + tactic.rows * tactic.columns * 2 / 32.0;
   const double fixed =
       kMemoryLatency + 400 + outputs + (tactic.warps_along_depth > 1 ? 100 + tactic.accumulators() * 6 : 0) +
       (tactic.splits > 1 ? kSplitLatency + tactic.rows * tactic.columns * 4.0 * (tactic.splits + 1) / kL2BytesPerCycle
                          : 0);
-  const double alone = fixed + std::max(tiles * (busy + 90), waits);
-  const double together = per_processor * (tiles * (busy + 10) + fixed / 4) + fixed * 3 / 4;
-  return std::max(std::ceil(per_processor / resident) * alone, together);
+  const double alone = fixed + std::hypot(tiles * (busy + 90), waits);
+  const double together = per_processor * (tiles * (busy + 25) + fixed / 4) + fixed * 3 / 4;
+  const double waves = std::ceil(per_processor / resident) * alone;
+  return std::max(waves, together) + 0.1 * std::min(waves, together);
 }
 
 bool runs_on_tensor_cores(DType type, const StepContext& context) {
@@ -121,10 +126,6 @@ std::vector<Tactic> mma_matmul_tactics(const Group& group, const StepContext& co
     }
   }
   return tactics;
-}
-
-std::vector<Tactic> matmul_tactics(const Group& group, const StepContext& context) {
-  return mma_matmul_tactics(group, context);
 }
 
 }  // namespace kiln

@@ -50,6 +50,17 @@ OperandLoader::Row OperandLoader::window_row(const ptx::Address& start, const pt
 
 bool OperandLoader::is_weight() const { return kernel_.context().graph()[operand_.value].kind == ValueKind::Weight; }
 
+void OperandLoader::prefetch(const ptx::Value& begin, const ptx::Value& end) const {
+  constexpr int kLineBytes = 128;
+  const int tile_bytes = tile_.chunks_per_row() * kChunkBytes;
+  const ptx::Value last =
+      ptx::min(end * tile_bytes, kernel_.size(product_.depth * size_of(product_.type), ptx::Type::I32));
+  ptx::for_range(begin * tile_bytes + own_chunk_ * kLineBytes, last, tile_.chunks_per_row() * kLineBytes,
+                 [&](const ptx::Value& byte) {
+                   for (const Row& row : rows_) ptx::prefetch_to_l2(row.start + byte, row.exists);
+                 });
+}
+
 void OperandLoader::copy(ptx::ChunkCopies& copies, const ptx::Address& to, const ptx::Value& depth_tile,
                          const ptx::Value& wanted) const {
   const int element_bytes = size_of(product_.type);

@@ -23,6 +23,8 @@ class OperandLoader {
                 const Rows& rows);
 
   bool is_weight() const;
+  // Brings the depth tiles from `begin` to `end` into L2.
+  void prefetch(const ptx::Value& begin, const ptx::Value& end) const;
   // Copies the tile number `depth_tile`, where `wanted`.
   void copy(ptx::ChunkCopies& copies, const ptx::Address& to, const ptx::Value& depth_tile,
             const ptx::Value& wanted) const;

@@ -1,5 +1,6 @@
 #include "kernels/tiles/partial_sums.hpp"
 
+#include "ptx/pipeline.hpp"
 #include "ptx/threads.hpp"
 
 namespace kiln {
@@ -44,6 +45,26 @@ void sum_across_warps(const ptx::Accumulators& sums, const ptx::Value& owner, in
   ptx::sync_block();
   ptx::exit_if(slice != 0);
   for (int other = 0; other + 1 < slices; ++other) load_sums(sums, own + other * slice_bytes, true);
+}
+
+int bytes_to_sum_across_cluster(int accumulators, int warps, int blocks) {
+  return bytes_to_sum_across_warps(accumulators, (warps + blocks - 1) / blocks, blocks);
+}
+
+void sum_across_cluster(const ptx::Accumulators& sums, const ptx::Address& buffer, const ptx::Value& warp,
+                        const ptx::Value& block, int blocks) {
+  if (blocks == 1) return;
+  const ptx::Value owner = warp % blocks;
+  const ptx::Address own = buffer + (warp / blocks * ((blocks - 1) * bytes_of(sums)) + ptx::lane_index() * kLaneBytes);
+  ptx::wait_for_cluster();
+  ptx::if_then(block != owner, [&] {
+    store_sums(sums,
+               ptx::in_block_of_cluster(own + ptx::select(block > owner, block - 1, block) * bytes_of(sums), owner));
+  });
+  ptx::arrive_at_cluster();
+  ptx::wait_for_cluster();
+  ptx::exit_if(block != owner);
+  for (int other = 0; other + 1 < blocks; ++other) load_sums(sums, own + other * bytes_of(sums), true);
 }
 
 void sum_across_blocks(KernelWriter& kernel, const ptx::Accumulators& sums, const ptx::Value& owner, const Dim& owners,

@@ -17,4 +17,11 @@ int bytes_to_sum_across_warps(int accumulators, int owners, int slices);
 void sum_across_blocks(KernelWriter& kernel, const ptx::Accumulators& sums, const ptx::Value& owner, const Dim& owners,
                        const ptx::Value& slice, int slices);
 
+// Among the warps with one number in the `blocks` blocks of a cluster, through each other's shared memory at `buffer`.
+// Block warp % blocks gets the sum, and the warp exits in the others. The cluster must have arrived at its barrier
+// once.
+void sum_across_cluster(const ptx::Accumulators& sums, const ptx::Address& buffer, const ptx::Value& warp,
+                        const ptx::Value& block, int blocks);
+int bytes_to_sum_across_cluster(int accumulators, int warps, int blocks);
+
 }  // namespace kiln

@@ -39,6 +39,12 @@ Product::Product(const Group& group, const Graph& graph)
   right = {node.inputs[1], (axes[kBatchAxis] * columns + axes[kColumnAxis]) * depth};
 }
 
+bool Product::streams_weights(const StepContext& context) const {
+  constexpr int64_t kFewRows = 1024;
+  return context.graph()[right.value].kind == ValueKind::Weight && context.typical(rows) <= kFewRows &&
+         context.typical(batch * columns * depth) * size_of(type) <= context.target().l2_bytes / 4;
+}
+
 TileOrder::TileOrder(const Product& product, int tile_rows, int tile_columns, const StepContext& context) {
   constexpr int64_t kBandRows = 8;
   const Dim rows = ceil_div(product.rows, tile_rows);

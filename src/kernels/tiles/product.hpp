@@ -27,6 +27,9 @@ struct Product {
 
   Product(const Group& group, const Graph& graph);
 
+  // Whether there are so few rows that the time goes into waiting for weights, all of which fit in L2.
+  bool streams_weights(const StepContext& context) const;
+
   Dim batch;
   Dim rows;
   Dim columns;
