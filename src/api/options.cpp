@@ -27,12 +27,12 @@ struct Section {
   std::span<const Option> options;
 };
 
-constexpr std::string_view boolean = "`0` or `1`";
-constexpr std::string_view size = "a size in bytes";
-constexpr std::string_view count = "a whole number from 0";
-constexpr std::string_view address = "an address";
-constexpr std::string_view path = "a path";
-constexpr std::string_view shapes = "shapes such as `ids:1x128,mask:1x128`";
+constexpr std::string_view kBoolean = "`0` or `1`";
+constexpr std::string_view kSize = "a size in bytes";
+constexpr std::string_view kCount = "a whole number from 0";
+constexpr std::string_view kAddress = "an address";
+constexpr std::string_view kPath = "a path";
+constexpr std::string_view kShapes = "shapes such as `ids:1x128,mask:1x128`";
 
 void check_boolean(Options&, Value value) { value.boolean(); }
 void check_count(Options&, Value value) { value.integer(0); }
@@ -70,7 +70,7 @@ void read_streaming_budget(Options& options, Value value) {
   options.warnings.emplace_back("nv_weight_streaming_budget is ignored: Kiln keeps all weights on the GPU");
 }
 
-constexpr Option compiling[] = {
+constexpr Option kCompiling[] = {
     {"kiln_precision", "`tf32` or `strict`", "`tf32`",
      "Whether fp32 matrix products and convolutions may round their operands to TF32, and so use tensor cores.",
      [](Options& o, Value v) {
@@ -79,130 +79,130 @@ constexpr Option compiling[] = {
     {"kiln_specialize", "`lazy`, `eager` or `none`", "`lazy`",
      "When a shape gets a plan of its own: in the background once it repeats, before its first run, or never.",
      [](Options& o, Value v) { o.engine.specialize = static_cast<Specialize>(v.choice({"lazy", "eager", "none"})); }},
-    {"kiln_fusion", boolean, "`1`", "`0` gives every primitive its own kernel, to find a fault.",
+    {"kiln_fusion", kBoolean, "`1`", "`0` gives every primitive its own kernel, to find a fault.",
      [](Options& o, Value v) { o.engine.fuse = v.boolean(); }},
     {"kiln_tactic_filter", "words such as `mma split=1`", "",
      "Use only tactics whose name has all these words, for each step that has one. The dump lists the names.",
      [](Options& o, Value v) { o.engine.tactic_filter = v.text(); }},
-    {"kiln_deterministic", boolean, "`0`", "The same bits on every run: no tuning, and no swapping of plans.",
+    {"kiln_deterministic", kBoolean, "`0`", "The same bits on every run: no tuning, and no swapping of plans.",
      [](Options& o, Value v) { o.engine.deterministic = v.boolean(); }},
-    {"kiln_tuning", boolean, "`1`", "Time the best few tactics on the GPU when a shape is specialised.",
+    {"kiln_tuning", kBoolean, "`1`", "Time the best few tactics on the GPU when a shape is specialised.",
      [](Options& o, Value v) { o.engine.tune = v.boolean(); }},
     {"kiln_tuning_candidates", "a whole number from 1", "`6`", "Tactics timed for each problem.",
      [](Options& o, Value v) { o.engine.tuning_candidates = v.integer(1); }},
-    {"kiln_tuning_memory", size, "`1G`", "The most device memory that tuning may use.",
+    {"kiln_tuning_memory", kSize, "`1G`", "The most device memory that tuning may use.",
      [](Options& o, Value v) { o.engine.tuning_memory_bytes = v.bytes(); }},
-    {"kiln_compile_threads", count, "`0`", "Threads that compile kernels; `0` is one for each core.",
+    {"kiln_compile_threads", kCount, "`0`", "Threads that compile kernels; `0` is one for each core.",
      [](Options& o, Value v) { o.engine.compile_threads = v.integer(0); }},
     {"nv_target_sm", "`sm75`, `sm80`, `sm86`, `sm87`, `sm89`, `sm90`, `sm120` or `sm121`", "the GPU's",
      "Use only the instructions and the occupancy of this GPU generation, which must not be newer than the GPU.",
      read_target},
-    {"nv_max_shared_mem_size", size, "`0`", "The most shared memory that a block may use; `0` is the GPU's limit.",
+    {"nv_max_shared_mem_size", kSize, "`0`", "The most shared memory that a block may use; `0` is the GPU's limit.",
      [](Options& o, Value v) { o.engine.max_shared_bytes = v.bytes(); }},
-    {"nv_profile_opt_shapes", shapes, "",
+    {"nv_profile_opt_shapes", kShapes, "",
      "Shapes to prepare first; never a limit. Repeating a name starts another set. Bad syntax only warns.",
      [](Options& o, Value v) { o.engine.shape_hints = read_shapes(o, v); }},
     {"nv_op_types_to_exclude", "a list such as `Conv,Resize`", "", "Operator types to leave to the next provider.",
      [](Options& o, Value v) { o.excluded_op_types = v.list(); }},
 };
 
-constexpr Option caching[] = {
-    {"kiln_cache", boolean, "`1`", "Keep compiled kernels and tuning results on disk.",
+constexpr Option kCaching[] = {
+    {"kiln_cache", kBoolean, "`1`", "Keep compiled kernels and tuning results on disk.",
      [](Options& o, Value v) { o.engine.cache = v.boolean(); }},
-    {"nv_runtime_cache_path", path, "`KILN_CACHE_DIR`, or the user's cache folder", "The cache's folder.",
+    {"nv_runtime_cache_path", kPath, "`KILN_CACHE_DIR`, or the user's cache folder", "The cache's folder.",
      [](Options& o, Value v) { o.engine.cache_folder = v.text(); }},
-    {"kiln_cache_size", size, "`512M`", "The most that the cache may hold.",
+    {"kiln_cache_size", kSize, "`512M`", "The most that the cache may hold.",
      [](Options& o, Value v) { o.engine.cache_bytes = v.bytes(); }},
 };
 
-constexpr Option launching[] = {
-    {"device_id", count, "", "The CUDA ordinal. It must be that of the device that the provider was added for.",
+constexpr Option kLaunching[] = {
+    {"device_id", kCount, "", "The CUDA ordinal. It must be that of the device that the provider was added for.",
      [](Options& o, Value v) { o.device_id = v.integer(0); }},
-    {"user_compute_stream", address, "`0`",
+    {"user_compute_stream", kAddress, "`0`",
      "The app's `CUstream`. Kiln works in its context, orders all work on it, and never destroys it.",
      [](Options& o, Value v) { o.engine.user_stream = static_cast<CUstream>(as_pointer(v.address())); }},
-    {"user_aux_stream_array", address, "`0`",
+    {"user_aux_stream_array", kAddress, "`0`",
      "The address of an array of the app's streams, for independent branches. It is read when the session is created.",
      [](Options& o, Value v) { o.aux_stream_array = v.address(); }},
     {"nv_length_aux_stream_array", "a whole number from -1 to 1024", "`-1`",
      "That array's length, and the most auxiliary streams to use; `0` is none, and `-1` lets Kiln choose.",
      [](Options& o, Value v) { o.engine.max_aux_streams = v.integer(-1, 1024); }},
-    {"enable_cuda_graph", boolean, "`1`",
+    {"enable_cuda_graph", kBoolean, "`1`",
      "Replay a repeated shape as a CUDA graph. Values, addresses and shapes may still change freely.",
      [](Options& o, Value v) { o.engine.cuda_graphs = v.boolean(); }},
-    {"kiln_dependent_launch", boolean, "`1`", "From sm_90, let a kernel start while its predecessor ends.",
+    {"kiln_dependent_launch", kBoolean, "`1`", "From sm_90, let a kernel start while its predecessor ends.",
      [](Options& o, Value v) { o.engine.dependent_launch = v.boolean(); }},
 };
 
-constexpr Option memory[] = {
-    {"nv_max_workspace_size", size, "`0`", "The most activation memory for one run; `0` is no limit.",
+constexpr Option kMemory[] = {
+    {"nv_max_workspace_size", kSize, "`0`", "The most activation memory for one run; `0` is no limit.",
      [](Options& o, Value v) { o.engine.max_workspace_bytes = v.bytes(); }},
-    {"kiln_memory_budget", size, "`0`",
+    {"kiln_memory_budget", kSize, "`0`",
      "The most memory for a partition's weights and activations; `0` is no limit. It can change while running.",
      [](Options& o, Value v) { o.engine.memory_budget_bytes = v.bytes(); }},
-    {"kiln_idle_trim_ms", count, "`2000`", "Give activation memory back after this many idle milliseconds.",
+    {"kiln_idle_trim_ms", kCount, "`2000`", "Give activation memory back after this many idle milliseconds.",
      [](Options& o, Value v) { o.engine.idle_trim_ms = v.integer(0); }},
-    {"nv_persistent_context_memory", boolean, "`0`", "Keep activation memory when idle.",
+    {"nv_persistent_context_memory", kBoolean, "`0`", "Keep activation memory when idle.",
      [](Options& o, Value v) { o.engine.persistent_scratch = v.boolean(); }},
-    {"nv_use_sync_gpu_allocator", boolean, "`0`", "Never use a CUDA memory pool.",
+    {"nv_use_sync_gpu_allocator", kBoolean, "`0`", "Never use a CUDA memory pool.",
      [](Options& o, Value v) { o.engine.memory_pool = !v.boolean(); }},
 };
 
-constexpr Option arena[] = {
-    {"arena.extend_strategy", boolean, "`0`", "`0` grows by powers of two, and `1` by what is requested.",
+constexpr Option kArena[] = {
+    {"arena.extend_strategy", kBoolean, "`0`", "`0` grows by powers of two, and `1` by what is requested.",
      [](Options& o, Value v) { o.arena.grow_by_powers_of_two = v.integer(0, 1) == 0; }},
-    {"arena.initial_chunk_size_bytes", size, "`1M`", "The least size of the first region.",
+    {"arena.initial_chunk_size_bytes", kSize, "`1M`", "The least size of the first region.",
      [](Options& o, Value v) { o.arena.first_region_bytes = v.bytes(); }},
-    {"arena.initial_growth_chunk_size_bytes", size, "`2M`", "The least size of the second region.",
+    {"arena.initial_growth_chunk_size_bytes", kSize, "`2M`", "The least size of the second region.",
      [](Options& o, Value v) { o.arena.first_growth_bytes = v.bytes(); }},
-    {"arena.max_power_of_two_extend_bytes", size, "`1G`", "Regions stop doubling at this size.",
+    {"arena.max_power_of_two_extend_bytes", kSize, "`1G`", "Regions stop doubling at this size.",
      [](Options& o, Value v) { o.arena.largest_power_of_two_bytes = v.bytes(); }},
-    {"arena.max_mem", size, "`0`", "The most that the arena may hold; `0` is no limit.",
+    {"arena.max_mem", kSize, "`0`", "The most that the arena may hold; `0` is no limit.",
      [](Options& o, Value v) { o.arena.limit_bytes = v.bytes() == 0 ? ArenaOptions().limit_bytes : v.bytes(); }},
-    {"arena.max_dead_bytes_per_chunk", size, "", "No effect: a block is always split, and wastes under 256 bytes.",
+    {"arena.max_dead_bytes_per_chunk", kSize, "", "No effect: a block is always split, and wastes under 256 bytes.",
      [](Options&, Value v) { v.bytes(); }},
 };
 
-constexpr Option watching[] = {
+constexpr Option kWatching[] = {
     {"kiln_tag", "any text", "", "The name by which `kiln_statistics` and `kiln_wait_until_settled` find the session.",
      [](Options& o, Value v) { o.tag = v.text(); }},
-    {"kiln_dump_dir", path, "", "A folder that receives the graph after each pass, and every kernel's PTX.",
+    {"kiln_dump_dir", kPath, "", "A folder that receives the graph after each pass, and every kernel's PTX.",
      [](Options& o, Value v) { o.engine.dump_folder = v.text(); }},
-    {"nv_dump_subgraphs", boolean, "`0`", "Dump to `kiln_dump` in the working folder, unless `kiln_dump_dir` is set.",
+    {"nv_dump_subgraphs", kBoolean, "`0`", "Dump to `kiln_dump` in the working folder, unless `kiln_dump_dir` is set.",
      [](Options& o, Value v) { o.dump = v.boolean(); }},
-    {"nv_detailed_build_log", boolean, "`0`", "Log all of Kiln's messages, whatever the session's log level.",
+    {"nv_detailed_build_log", kBoolean, "`0`", "Log all of Kiln's messages, whatever the session's log level.",
      [](Options& o, Value v) { o.verbose = v.boolean(); }},
-    {"nv_enable_profiling", boolean, "`0`", "Time every kernel, and write a Chrome trace. Runs are slower.",
+    {"nv_enable_profiling", kBoolean, "`0`", "Time every kernel, and write a Chrome trace. Runs are slower.",
      [](Options& o, Value v) { o.profile = v.boolean(); }},
-    {"nv_profiling_output_file", path, "`kiln_profile_<time>.json`", "The trace's file.",
+    {"nv_profiling_output_file", kPath, "`kiln_profile_<time>.json`", "The trace's file.",
      [](Options& o, Value v) { o.engine.profile_file = v.text(); }},
 };
 
-constexpr Option without_effect[] = {
-    {"has_user_compute_stream", boolean, "", "`user_compute_stream` alone decides.", check_boolean},
-    {"nv_profile_min_shapes", shapes, "", "Every size runs, with no declared range.", check_shapes},
-    {"nv_profile_max_shapes", shapes, "", "Likewise.", check_shapes},
-    {"nv_multi_profile_enable", boolean, "", "Each run picks its plan by itself.", check_boolean},
-    {"nv_use_external_data_initializer", boolean, "", "Weights are always read in place.", check_boolean},
+constexpr Option kWithoutEffect[] = {
+    {"has_user_compute_stream", kBoolean, "", "`user_compute_stream` alone decides.", check_boolean},
+    {"nv_profile_min_shapes", kShapes, "", "Every size runs, with no declared range.", check_shapes},
+    {"nv_profile_max_shapes", kShapes, "", "Likewise.", check_shapes},
+    {"nv_multi_profile_enable", kBoolean, "", "Each run picks its plan by itself.", check_boolean},
+    {"nv_use_external_data_initializer", kBoolean, "", "Weights are always read in place.", check_boolean},
     {"nv_weight_streaming_budget", "`0`, `-1`, a size in bytes or a percentage", "",
      "All weights stay on the GPU. A value that asks for streaming logs a warning.", read_streaming_budget},
-    {"nv_multi_rotary_cache_concat_offset", count, "", "Rotary caches are used as the model gives them.", check_count},
-    {"multi_rotary_cache_concat_offset", count, "", "Likewise.", check_count},
-    {"nv_weight_stripped_engine_enable_experimental", boolean, "", "Kiln writes no EPContext models.", check_boolean},
-    {"ep.context_enable", boolean, "", "Kiln writes no EPContext models, so `1` is an error.",
+    {"nv_multi_rotary_cache_concat_offset", kCount, "", "Rotary caches are used as the model gives them.", check_count},
+    {"multi_rotary_cache_concat_offset", kCount, "", "Likewise.", check_count},
+    {"nv_weight_stripped_engine_enable_experimental", kBoolean, "", "Kiln writes no EPContext models.", check_boolean},
+    {"ep.context_enable", kBoolean, "", "Kiln writes no EPContext models, so `1` is an error.",
      [](Options& o, Value v) { o.ep_context = v.boolean(); }},
-    {"ep.context_file_path", path, "", "Only for EPContext models.", accept_anything},
-    {"ep.context_embed_mode", boolean, "", "Likewise.", check_boolean},
+    {"ep.context_file_path", kPath, "", "Only for EPContext models.", accept_anything},
+    {"ep.context_embed_mode", kBoolean, "", "Likewise.", check_boolean},
 };
 
-constexpr Section sections[] = {
-    {"Compiling", compiling},
-    {"Cache", caching},
-    {"Device and streams", launching},
-    {"Weights and activations", memory},
-    {"Arena for inputs and outputs", arena},
-    {"Seeing what happens", watching},
-    {"Accepted for compatibility, with no effect", without_effect},
+constexpr Section kSections[] = {
+    {"Compiling", kCompiling},
+    {"Cache", kCaching},
+    {"Device and streams", kLaunching},
+    {"Weights and activations", kMemory},
+    {"Arena for inputs and outputs", kArena},
+    {"Seeing what happens", kWatching},
+    {"Accepted for compatibility, with no effect", kWithoutEffect},
 };
 
 size_t edit_distance(std::string_view a, std::string_view b) {
@@ -221,7 +221,7 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 const Option& find_option(std::string_view typed) {
   const std::string key = lower_case(trimmed(typed));
   std::vector<std::string_view> keys;
-  for (const Section& section : sections) {
+  for (const Section& section : kSections) {
     for (const Option& option : section.options) {
       if (option.key == key) return option;
       keys.push_back(option.key);
@@ -275,7 +275,7 @@ ArenaOptions parse_arena_options(const KeyValues& entries) {
 }
 
 std::string options_reference() {
-  return join(sections, "\n", [](const Section& section) {
+  return join(kSections, "\n", [](const Section& section) {
     std::string table =
         kiln::format("### {}\n\n| Key | Accepts | Default | Meaning |\n|---|---|---|---|\n", section.title);
     for (const Option& option : section.options) {

@@ -6,18 +6,18 @@ namespace kiln::provider {
 namespace {
 
 // No valid address has these top bits, nor does any offset that ONNX Runtime adds change them.
-constexpr int failure_shift = 48;
-constexpr uint64_t failure_mark = 0xDEAD;
+constexpr int kFailureShift = 48;
+constexpr uint64_t kFailureMark = 0xDEAD;
 
 thread_local std::optional<Error> latest_failure;
 
-bool is_failure_mark(const void* address) { return device_address(address) >> failure_shift == failure_mark; }
+bool is_failure_mark(const void* address) { return device_address(address) >> kFailureShift == kFailureMark; }
 
 OrtOwned<OrtMemoryInfo> copy_of(const OrtMemoryInfo* info) {
   const OrtMemoryDevice* const device = ort_ep().MemoryInfo_GetMemoryDevice(info);
   return OrtOwned<OrtMemoryInfo>(ask<OrtMemoryInfo*>(
       ort().CreateMemoryInfo_V2, ask<const char*>(ort().MemoryInfoGetName, info), OrtMemoryInfoDeviceType_GPU,
-      nvidia_vendor_id, static_cast<int32_t>(ort_ep().MemoryDevice_GetDeviceId(device)),
+      kNvidiaVendorId, static_cast<int32_t>(ort_ep().MemoryDevice_GetDeviceId(device)),
       ort_ep().MemoryDevice_GetMemoryType(device), size_t{0}, ask<OrtAllocatorType>(ort().MemoryInfoGetType, info)));
 }
 
@@ -76,7 +76,7 @@ void* Allocator::allocate(size_t bytes, OrtSyncStream* stream) noexcept {
   }
   ignoring_errors([&] { return_source(source.arena.get()); });
   // On Kiln's own stream the next to see the tensor is Kiln, which can say more than ONNX Runtime would about a null.
-  return queue ? as_pointer(failure_mark << failure_shift) : nullptr;
+  return queue ? as_pointer(kFailureMark << kFailureShift) : nullptr;
 }
 
 void Allocator::release(void* block) {

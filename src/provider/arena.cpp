@@ -10,10 +10,10 @@
 namespace kiln::provider {
 namespace {
 
-constexpr int64_t beyond_any_memory = int64_t{1} << 56;
+constexpr int64_t kBeyondAnyMemory = int64_t{1} << 56;
 
 int64_t block_size_for(int64_t bytes) {
-  return round_up(std::clamp<int64_t>(bytes, 1, beyond_any_memory), Arena::alignment);
+  return round_up(std::clamp<int64_t>(bytes, 1, kBeyondAnyMemory), Arena::kAlignment);
 }
 
 }  // namespace
@@ -42,7 +42,7 @@ void* Arena::reuse(int64_t bytes, const Timeline* stream) {
 void* Arena::grow(int64_t bytes) {
   bytes = block_size_for(bytes);
   const std::scoped_lock lock(mutex_);
-  const int64_t room = (options_.limit_bytes - statistics_.held) / alignment * alignment;
+  const int64_t room = (options_.limit_bytes - statistics_.held) / kAlignment * kAlignment;
   if (bytes > room) {
     fail(ErrorKind::OutOfMemory, "out of memory: {} bytes wanted, {} free under arena.max_mem", bytes, room);
   }
@@ -64,7 +64,7 @@ void* Arena::grow(int64_t bytes) {
 int64_t Arena::region_size_for(int64_t bytes) const {
   if (!options_.grow_by_powers_of_two) return bytes;
   int64_t size = block_size_for(regions_.empty() ? options_.first_region_bytes : options_.first_growth_bytes);
-  const int64_t wanted = std::min(std::max(bytes, statistics_.in_use / 2), beyond_any_memory);
+  const int64_t wanted = std::min(std::max(bytes, statistics_.in_use / 2), kBeyondAnyMemory);
   while (size < wanted && size <= options_.largest_power_of_two_bytes / 2) size *= 2;
   return std::max(size, bytes);
 }

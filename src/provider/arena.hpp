@@ -30,7 +30,7 @@ struct ArenaStatistics {
 // Every method may be called from many threads at once.
 class Arena {
  public:
-  static constexpr int64_t alignment = 256;
+  static constexpr int64_t kAlignment = 256;
 
   // Gives aligned memory that lasts as long as the pointer, or throws OutOfMemory.
   using RegionSource = std::function<std::shared_ptr<void>(int64_t bytes)>;

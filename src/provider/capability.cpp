@@ -10,14 +10,14 @@
 namespace kiln::provider {
 namespace {
 
-constexpr int deepest_nesting = 32;
+constexpr int kDeepestNesting = 32;
 constexpr const char* container_at_border =
     "a sequence or an optional, which is not a tensor, would enter or leave a partition";
 
 // Before this release, a value that only a body reads is left out of a fused node's inputs.
-constexpr Release first_release_that_passes_captures{1, 27, 0};
+constexpr Release kFirstReleaseThatPassesCaptures{1, 27, 0};
 // Before this one, fused nodes in different graphs of a model get the same name, and the session fails.
-constexpr Release first_release_that_fuses_in_bodies{1, 24, 4};
+constexpr Release kFirstReleaseThatFusesInBodies{1, 24, 4};
 
 std::string op_type_of(const OrtNode* node) { return ask<const char*>(ort().Node_GetOperatorType, node); }
 
@@ -80,7 +80,7 @@ class Judge {
     if (is_excluded(node) || *ask<const char*>(ort().Node_GetDomain, node) != '\0') return false;
     const bool is_scan = type == "Scan" && ask<int>(ort().Node_GetSinceVersion, node) >= 9;
     const bool is_control_flow = type == "If" || type == "Loop" || is_scan;
-    if (is_control_flow ? host.release < first_release_that_fuses_in_bodies
+    if (is_control_flow ? host.release < kFirstReleaseThatFusesInBodies
                         : type != "MemcpyFromHost" && type != "MemcpyToHost") {
       return false;
     }
@@ -98,8 +98,8 @@ class Judge {
   std::optional<std::string> why_bodies_not_compiled(const OrtNode* node, int depth) const {
     const auto bodies = bodies_of(node);
     if (bodies.empty()) return std::nullopt;
-    if (host.release < first_release_that_passes_captures) return "this ONNX Runtime cannot fuse control flow";
-    if (depth >= deepest_nesting) return kiln::format("graphs are nested more than {} deep", deepest_nesting);
+    if (host.release < kFirstReleaseThatPassesCaptures) return "this ONNX Runtime cannot fuse control flow";
+    if (depth >= kDeepestNesting) return kiln::format("graphs are nested more than {} deep", kDeepestNesting);
     types_of(captures_of(node));
     for (const auto& [name, body] : bodies) {
       for (const OrtNode* inner : nodes_of(body)) {
@@ -122,7 +122,7 @@ Capability find_capability(const OrtGraph* graph, const std::vector<std::string>
 
   // Bodies are offered before their node. What is claimed in one can no longer be compiled with that node.
   if (const auto* const parent = ask<const OrtNode*>(ort().Graph_GetParentNode, graph)) {
-    if (host.release < first_release_that_fuses_in_bodies || !judge.why_not_compiled(parent)) return capability;
+    if (host.release < kFirstReleaseThatFusesInBodies || !judge.why_not_compiled(parent)) return capability;
   }
 
   const std::vector<const OrtNode*> nodes = nodes_of(graph);

@@ -10,7 +10,7 @@ namespace kiln::provider {
 namespace {
 
 // The driver sends this much inside its command buffer, which no staging can beat.
-constexpr size_t inline_upload_bytes = size_t{64} << 10;
+constexpr size_t kInlineUploadBytes = size_t{64} << 10;
 
 uint32_t vendor_of(const OrtMemoryDevice* device) { return ort_ep().MemoryDevice_GetVendorId(device); }
 
@@ -20,7 +20,7 @@ bool is_host_memory(const OrtMemoryDevice* device) {
 }
 
 const Device* kiln_device_of(const OrtMemoryDevice* device) {
-  if (place_of(device) == Place::Pageable || vendor_of(device) != nvidia_vendor_id) return nullptr;
+  if (place_of(device) == Place::Pageable || vendor_of(device) != kNvidiaVendorId) return nullptr;
   return find_device(ort_ep().MemoryDevice_GetDeviceId(device));
 }
 
@@ -143,7 +143,7 @@ void queue_transfers(Gpu& gpu, WorkQueue& queue, std::span<const Transfer> trans
     } else if (transfer.to == Place::Pageable) {
       downloads.push_back(copy);
     } else {
-      if (is_pageable && copy.bytes > inline_upload_bytes) {
+      if (is_pageable && copy.bytes > kInlineUploadBytes) {
         gpu.with_staging([&](StagingRing& ring) { ring.upload(copy, queue.stream()); });
       } else {
         queue_direct(transfer, queue.stream());

@@ -11,8 +11,8 @@
 namespace kiln::provider {
 namespace {
 
-constexpr const char* default_name = "KilnExecutionProvider";
-constexpr const char* ordinal_key = "cuda_device_id";  // Python's `device_id` option is matched against this one
+constexpr const char* kDefaultName = "KilnExecutionProvider";
+constexpr const char* kOrdinalKey = "cuda_device_id";  // Python's `device_id` option is matched against this one
 
 std::string_view value_of(const OrtKeyValuePairs* pairs, const char* key) {
   const char* const value = pairs != nullptr ? ort().GetKeyValue(pairs, key) : nullptr;
@@ -21,7 +21,7 @@ std::string_view value_of(const OrtKeyValuePairs* pairs, const char* key) {
 
 bool is_nvidia_gpu(const OrtHardwareDevice* hardware) {
   return ort().HardwareDevice_Type(hardware) == OrtHardwareDeviceType_GPU &&
-         ort().HardwareDevice_VendorId(hardware) == nvidia_vendor_id;
+         ort().HardwareDevice_VendorId(hardware) == kNvidiaVendorId;
 }
 
 bool is_same(const OrtHardwareDevice* hardware, const Device& device) {
@@ -66,7 +66,7 @@ Factory::Factory(std::string name, const OrtLogger* logger) : OrtEpFactory{}, na
   GetName = [](const OrtEpFactory* self) noexcept { return static_cast<const Factory*>(self)->name_.c_str(); };
   GetVendor = [](const OrtEpFactory*) noexcept { return "Kiln"; };
   // The hardware's, so that a selection policy ranks Kiln as it would the GPU maker's own provider.
-  GetVendorId = [](const OrtEpFactory*) noexcept { return nvidia_vendor_id; };
+  GetVendorId = [](const OrtEpFactory*) noexcept { return kNvidiaVendorId; };
   GetVersion = [](const OrtEpFactory*) noexcept { return kiln_version(); };
   GetSupportedDevices = [](OrtEpFactory* self, const OrtHardwareDevice* const* known, size_t known_count,
                            OrtEpDevice** offers, size_t most, size_t* count) noexcept {
@@ -82,7 +82,7 @@ Factory::Factory(std::string name, const OrtLogger* logger) : OrtEpFactory{}, na
     return guarded([&] {
       if (count != 1) fail(ErrorKind::InvalidArgument, "a session runs on one GPU, but {} were given", count);
       const Device& device =
-          device_with(OptionValue(ordinal_key, value_of(metadata[0], ordinal_key), "an ordinal").integer(0));
+          device_with(OptionValue(kOrdinalKey, value_of(metadata[0], kOrdinalKey), "an ordinal").integer(0));
       const OrtOwned<OrtKeyValuePairs> config(ask<OrtKeyValuePairs*>(ort().GetSessionOptionsConfigEntries, options));
       *out = static_cast<Factory*>(self)->make_provider(device, read_pairs(config.get()), session_logger);
     });
@@ -118,7 +118,7 @@ size_t Factory::offer_devices(std::span<const OrtHardwareDevice* const> known, s
   for (size_t i = 0; i < count; ++i) {
     const Device& device = devices().usable[i];
     const auto match = std::ranges::find_if(known, [&](const auto* hardware) { return is_same(hardware, device); });
-    const auto metadata = make_pairs({{ordinal_key, std::to_string(device.ordinal)},
+    const auto metadata = make_pairs({{kOrdinalKey, std::to_string(device.ordinal)},
                                       {"device_id", std::to_string(device.ordinal)},
                                       {"device_name", device.name},
                                       {"target_architecture", kiln::format("sm{}", device.compute_capability)},
@@ -137,7 +137,7 @@ const OrtHardwareDevice* Factory::advertise(const Device& device) {
   KeyValues facts{{"Description", device.name}, {"Discrete", "1"}, {"pci_bus_id", device.pci_address}};
   if (device.luid) facts.emplace_back("LUID", std::to_string(*device.luid));
   OrtOwned<OrtHardwareDevice> hardware(ask<OrtHardwareDevice*>(ort_ep().CreateHardwareDevice, OrtHardwareDeviceType_GPU,
-                                                               nvidia_vendor_id, static_cast<uint32_t>(device.ordinal),
+                                                               kNvidiaVendorId, static_cast<uint32_t>(device.ordinal),
                                                                "NVIDIA", make_pairs(facts).get()));
   return advertised_.emplace_back(std::move(hardware)).get();
 }
@@ -146,7 +146,7 @@ const OrtHardwareDevice* Factory::advertise(const Device& device) {
 void Factory::add_memory(OrtEpDevice* offer, const Device& device, const char* name, OrtDeviceMemoryType memory_type,
                          OrtAllocatorType allocator_type) {
   OrtOwned<OrtMemoryInfo> info(ask<OrtMemoryInfo*>(ort().CreateMemoryInfo_V2, name, OrtMemoryInfoDeviceType_GPU,
-                                                   nvidia_vendor_id, device.ordinal, memory_type, size_t{0},
+                                                   kNvidiaVendorId, device.ordinal, memory_type, size_t{0},
                                                    allocator_type));
   check(ort_ep().EpDevice_AddAllocatorInfo(offer, memory_infos_.emplace_back(std::move(info)).get()));
 }
@@ -188,7 +188,7 @@ extern "C" KILN_API OrtStatus* CreateEpFactories(const char* registered_name, co
   return kiln::provider::guarded([&] {
     if (most == 0) kiln::fail(kiln::ErrorKind::InvalidArgument, "there is no room for a factory");
     const bool is_named = registered_name != nullptr && *registered_name != '\0';
-    factories[0] = new kiln::provider::Factory(is_named ? registered_name : kiln::provider::default_name, logger);
+    factories[0] = new kiln::provider::Factory(is_named ? registered_name : kiln::provider::kDefaultName, logger);
     *count = 1;
   });
 }

@@ -157,7 +157,7 @@ struct KernelEntry {
   OrtKernelCreateFunc create;
 };
 
-constexpr KernelEntry kernels[] = {
+constexpr KernelEntry kKernels[] = {
     {"MemcpyFromHost", 1, 1, false, create_memcpy},
     {"MemcpyToHost", 1, 0, true, create_memcpy},
     {"If", 1, 1, false, create_if},
@@ -166,18 +166,18 @@ constexpr KernelEntry kernels[] = {
 };
 
 // ONNX Runtime takes the largest integer to mean "only the first version".
-constexpr int last_version = std::numeric_limits<int>::max() - 1;
+constexpr int kLastVersion = std::numeric_limits<int>::max() - 1;
 
 }  // namespace
 
 OrtOwned<OrtKernelRegistry> make_kernel_registry(const std::string& provider_name, Session& session) {
   const OrtEpApi& api = ort_ep();
   OrtOwned<OrtKernelRegistry> registry(ask<OrtKernelRegistry*>(api.CreateKernelRegistry));
-  for (const KernelEntry& kernel : kernels) {
+  for (const KernelEntry& kernel : kKernels) {
     const OrtOwned<OrtKernelDefBuilder> builder(ask<OrtKernelDefBuilder*>(api.CreateKernelDefBuilder));
     check(api.KernelDefBuilder_SetOperatorType(builder.get(), kernel.op_type));
     check(api.KernelDefBuilder_SetDomain(builder.get(), ""));
-    check(api.KernelDefBuilder_SetSinceVersion(builder.get(), kernel.first_version, last_version));
+    check(api.KernelDefBuilder_SetSinceVersion(builder.get(), kernel.first_version, kLastVersion));
     check(api.KernelDefBuilder_SetExecutionProvider(builder.get(), provider_name.c_str()));
     for (size_t input = 0; input < kernel.inputs_on_host; ++input) {
       check(api.KernelDefBuilder_SetInputMemType(builder.get(), input, OrtMemTypeCPUInput));

@@ -8,7 +8,7 @@
 namespace kiln::provider {
 namespace {
 
-constexpr Release oldest_release{1, 24, 0};
+constexpr Release kOldestRelease{1, 24, 0};
 
 // Asking GetApi for a version that the host lacks would print an error, so the version string decides.
 Release release_of(std::string_view version) {
@@ -44,10 +44,10 @@ OrtStatus* connect_to_host(const OrtApiBase& base) noexcept {
   const Release release = release_of(version);
   const auto api_version =
       static_cast<uint32_t>(release[0] > 1 ? ORT_API_VERSION : std::min(release[1], ORT_API_VERSION));
-  const OrtApi* const api = release >= oldest_release ? base.GetApi(api_version) : nullptr;
+  const OrtApi* const api = release >= kOldestRelease ? base.GetApi(api_version) : nullptr;
   if (api == nullptr) {
     char message[128];
-    std::snprintf(message, sizeof message, "Kiln needs ONNX Runtime 1.%d or newer, not %s", oldest_release[1], version);
+    std::snprintf(message, sizeof message, "Kiln needs ONNX Runtime 1.%d or newer, not %s", kOldestRelease[1], version);
     return base.GetApi(1)->CreateStatus(ORT_FAIL, message);
   }
   // A second registration must not write what running sessions read.
@@ -105,7 +105,7 @@ size_t byte_count(const OrtValue* value) { return ask<size_t>(ort().GetTensorSiz
 Place place_of(const OrtMemoryDevice* device) {
   if (ort_ep().MemoryDevice_GetDeviceType(device) != OrtMemoryInfoDeviceType_GPU) return Place::Pageable;
   if (ort_ep().MemoryDevice_GetMemoryType(device) == OrtDeviceMemoryType_DEFAULT) return Place::Device;
-  return ort_ep().MemoryDevice_GetVendorId(device) == nvidia_vendor_id ? Place::Pinned : Place::Pageable;
+  return ort_ep().MemoryDevice_GetVendorId(device) == kNvidiaVendorId ? Place::Pinned : Place::Pageable;
 }
 
 }  // namespace kiln::provider

@@ -13,7 +13,7 @@
 // What every file of the plugin needs to talk to ONNX Runtime.
 namespace kiln::provider {
 
-constexpr uint32_t nvidia_vendor_id = 0x10DE;
+constexpr uint32_t kNvidiaVendorId = 0x10DE;
 
 using Release = std::array<int, 3>;  // such as {1, 24, 4}
 

@@ -10,9 +10,9 @@ namespace kiln::provider {
 namespace {
 
 // Larger than any list of sizes or axes.
-constexpr int64_t small_default_bytes = 1024;
+constexpr int64_t kSmallDefaultBytes = 1024;
 // Constants of this size may always be kept on the host, in case an input is overridden.
-constexpr int64_t keepable_bytes = int64_t{4} << 20;
+constexpr int64_t kKeepableBytes = int64_t{4} << 20;
 
 // Reused, so that a run allocates nothing.
 struct RunBuffers {
@@ -120,12 +120,12 @@ Partition::Partition(std::shared_ptr<Session> session, const OrtGraph* graph, co
     Input& input = general_.inputs.emplace_back(Input{position, std::nullopt});
     if (const auto found = defaults.find(value.name); found != defaults.end()) {
       default_bytes += found->second.byte_count();
-      if (found->second.byte_count() <= small_default_bytes) input.small_default = owned_copy(found->second);
+      if (found->second.byte_count() <= kSmallDefaultBytes) input.small_default = owned_copy(found->second);
     }
     model.inputs.push_back(std::move(value));
   }
 
-  if (defaults.empty() || constant_bytes(model) > std::max(default_bytes, keepable_bytes)) {
+  if (defaults.empty() || constant_bytes(model) > std::max(default_bytes, kKeepableBytes)) {
     usual_ = {session_->make_engine(model), std::move(general_.inputs)};
     return;
   }

@@ -13,7 +13,7 @@
 namespace kiln::provider {
 namespace {
 
-constexpr const char* shrink_key = "memory.enable_memory_arena_shrinkage";
+constexpr const char* kShrinkKey = "memory.enable_memory_arena_shrinkage";
 
 Options options_of(const std::string& provider_name, const KeyValues& config) {
   const std::string prefix = "ep." + lower_case(provider_name) + ".";
@@ -27,7 +27,7 @@ Options options_of(const std::string& provider_name, const KeyValues& config) {
 
 // ONNX Runtime has checked that the list is like "cpu:0;gpu:0".
 bool names_gpu(std::string_view list, int ordinal) {
-  return std::ranges::any_of(OptionValue(shrink_key, list, {}).list(";,"), [&](const std::string& item) {
+  return std::ranges::any_of(OptionValue(kShrinkKey, list, {}).list(";,"), [&](const std::string& item) {
     return item == kiln::format("gpu:{}", ordinal) || (item == "gpu" && ordinal == 0);
   });
 }
@@ -116,7 +116,7 @@ void Provider::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* claims) {
 
 void Provider::finish_run(const OrtRunOptions* run_options, bool synchronize) {
   // Looked up before the wait, while the GPU is still at work.
-  const char* const shrink = run_options != nullptr ? ort().GetRunConfigEntry(run_options, shrink_key) : nullptr;
+  const char* const shrink = run_options != nullptr ? ort().GetRunConfigEntry(run_options, kShrinkKey) : nullptr;
   end_run(synchronize);
   if (shrink != nullptr && names_gpu(shrink, session_->gpu()->context()->device().ordinal))
     session_->give_memory_back();

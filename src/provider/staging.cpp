@@ -6,9 +6,9 @@
 namespace kiln::provider {
 
 StagingRing::StagingRing() {
-  memory_ = allocate_pinned(static_cast<int64_t>(chunks_.size() * chunk_bytes));
+  memory_ = allocate_pinned(static_cast<int64_t>(chunks_.size() * kChunkBytes));
   for (size_t i = 0; i < chunks_.size(); ++i) {
-    chunks_[i].memory = memory_.get() + i * chunk_bytes;
+    chunks_[i].memory = memory_.get() + i * kChunkBytes;
     chunks_[i].moved = make_event();
   }
 }
@@ -38,8 +38,8 @@ void StagingRing::finish(Chunk& chunk) {
 }
 
 void StagingRing::upload(const Copy& copy, CUstream stream) {
-  for (size_t done = 0; done < copy.bytes; done += chunk_bytes) {
-    const size_t bytes = std::min(chunk_bytes, copy.bytes - done);
+  for (size_t done = 0; done < copy.bytes; done += kChunkBytes) {
+    const size_t bytes = std::min(kChunkBytes, copy.bytes - done);
     Chunk& chunk = next_chunk();
     std::memcpy(chunk.memory, static_cast<const std::byte*>(copy.from) + done, bytes);
     KILN_CUDA(cuMemcpyHtoDAsync, device_address(copy.to) + done, chunk.memory, bytes, stream);
@@ -52,17 +52,17 @@ void StagingRing::download(std::span<const Copy> copies, CUstream stream) {
   size_t filled = 0;
   for (const Copy& copy : copies) {
     for (size_t done = 0; done < copy.bytes;) {
-      if (filled == chunk_bytes) {
+      if (filled == kChunkBytes) {
         start_moving(*chunk, stream);
         chunk = &next_chunk();
         filled = 0;
       }
-      const size_t bytes = std::min(chunk_bytes - filled, copy.bytes - done);
+      const size_t bytes = std::min(kChunkBytes - filled, copy.bytes - done);
       KILN_CUDA(cuMemcpyDtoHAsync, chunk->memory + filled, device_address(copy.from) + done, bytes, stream);
       chunk->deliveries.push_back({static_cast<std::byte*>(copy.to) + done, chunk->memory + filled, bytes});
       done += bytes;
-      constexpr size_t alignment = 64;
-      filled += (bytes + alignment - 1) / alignment * alignment;
+      constexpr size_t kAlignment = 64;
+      filled += (bytes + kAlignment - 1) / kAlignment * kAlignment;
     }
   }
   // Oldest first, which leaves the chunk just filled. The stream's own wait covers that one.

@@ -19,7 +19,7 @@ struct Copy {
 // chunk while the bus moves another. It serves one thread at a time, with its context current.
 class StagingRing {
  public:
-  static constexpr size_t chunk_bytes = size_t{512} << 10;
+  static constexpr size_t kChunkBytes = size_t{512} << 10;
 
   StagingRing();
   ~StagingRing();

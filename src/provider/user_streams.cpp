@@ -9,14 +9,14 @@ namespace kiln::provider {
 namespace {
 
 // No system maps its first pages, so a smaller number is a count or an index that was mistaken for an address.
-constexpr uintptr_t lowest_address = 0x10000;
+constexpr uintptr_t kLowestAddress = 0x10000;
 
 std::shared_ptr<GpuContext> context_of(const Device& device, CUstream stream, const std::string& role) {
   if (stream == CU_STREAM_LEGACY) return GpuContext::bind(device);
   if (stream == CU_STREAM_PER_THREAD) {
     fail(ErrorKind::InvalidArgument, "{} is the per-thread stream, but a session's work must be on one stream", role);
   }
-  if (device_address(stream) < lowest_address) {
+  if (device_address(stream) < kLowestAddress) {
     fail(ErrorKind::InvalidArgument, "{} is {}, which is not a stream's handle", role, device_address(stream));
   }
   try {
@@ -36,7 +36,7 @@ std::shared_ptr<GpuContext> bind_user_streams(const Device& device, Options& opt
   if (options.aux_stream_array != 0) {
     const auto* const handles = static_cast<const CUstream*>(as_pointer(options.aux_stream_array));
     const bool is_main_stream = as_pointer(options.aux_stream_array) == engine.user_stream;
-    if (options.aux_stream_array < lowest_address || options.aux_stream_array % alignof(CUstream) != 0 ||
+    if (options.aux_stream_array < kLowestAddress || options.aux_stream_array % alignof(CUstream) != 0 ||
         is_main_stream) {
       fail(ErrorKind::InvalidArgument, "user_aux_stream_array is not the address of an array of streams");
     }

@@ -23,7 +23,7 @@ from support import (
     run_bound,
     to_device,
 )
-from support.examples import affine, affine_model, bind, ort_release
+from support.examples import affine, affine_model, bind
 
 
 def test_each_plain_run_follows_its_values_and_shape():
@@ -180,8 +180,6 @@ def test_a_soak_of_mixed_shapes_ends_with_right_results():
 
 def test_onnx_runtimes_own_helpers_reach_the_gpu():
     session, x = kiln_session(affine_model()), random([4, 8])
-    if ort_release() < (1, 25):
-        pytest.skip("ONNX Runtime 1.24 reaches a plugin's tensors only through copy_tensors")
     given = ort.OrtValue.ortvalue_from_numpy(x, "gpu", 0, vendor_id=0x10DE)
     result = ort.OrtValue.ortvalue_from_shape_and_type([4, 8], np.float32, "gpu", 0, vendor_id=0x10DE)
     binding = bind(session, given, result)

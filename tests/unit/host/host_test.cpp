@@ -13,10 +13,10 @@
 namespace kiln {
 namespace {
 
-constexpr const char* provider_name = "KilnExecutionProvider";
-constexpr int64_t size = 50'000;
-constexpr const char* input_names[] = {"x"};
-constexpr const char* output_names[] = {"y"};
+constexpr const char* kProviderName = "KilnExecutionProvider";
+constexpr int64_t kSize = 50'000;
+constexpr const char* kInputNames[] = {"x"};
+constexpr const char* kOutputNames[] = {"y"};
 
 void simulate_unless_there_is_a_driver() {
   std::string reason;
@@ -26,7 +26,7 @@ void simulate_unless_there_is_a_driver() {
   putenv(setting);
 }
 
-std::vector<float> ramp(float first, int64_t count = size) {
+std::vector<float> ramp(float first, int64_t count = kSize) {
   std::vector<float> values(count);
   std::iota(values.begin(), values.end(), first);
   return values;
@@ -55,9 +55,9 @@ class Host : public testing::Test {
 
     env = Ort::Env(ORT_LOGGING_LEVEL_WARNING);
     const auto plugin = std::filesystem::path(own_binary_path()).replace_filename(KILN_PLUGIN_FILE);
-    env.RegisterExecutionProviderLibrary(provider_name, plugin.native());
+    env.RegisterExecutionProviderLibrary(kProviderName, plugin.native());
     for (const Ort::ConstEpDevice& offered : env.GetEpDevices()) {
-      if (device == nullptr && std::string_view(offered.EpName()) == provider_name) device = offered;
+      if (device == nullptr && std::string_view(offered.EpName()) == kProviderName) device = offered;
     }
     ASSERT_NE(device, nullptr);
   }
@@ -91,11 +91,11 @@ class Host : public testing::Test {
     return env.GetSharedAllocator(device.GetMemoryInfo(type));
   }
   Ort::Value tensor(OrtDeviceMemoryType type) {
-    return Ort::Value::CreateTensor<float>(shared_allocator(type), &size, 1);
+    return Ort::Value::CreateTensor<float>(shared_allocator(type), &kSize, 1);
   }
 
   std::vector<float> read(const Ort::Value& value, OrtSyncStream* stream = nullptr) {
-    std::vector<float> values(size);
+    std::vector<float> values(kSize);
     Ort::Value destination = wrap(values);
     copy(value, destination, stream);
     return values;
@@ -145,7 +145,7 @@ TEST_F(Host, CopiesAndRunsAreOrderedOnAStreamOfTheDevice) {
     Ort::RunOptions options;
     options.AddConfigEntry("disable_synchronize_execution_providers", "1");
     if (round % 2 == 1) options.SetSyncStream(stream);
-    (round % 2 == 1 ? given_to_the_run : given_at_creation).Run(options, input_names, &x, 1, output_names, &y, 1);
+    (round % 2 == 1 ? given_to_the_run : given_at_creation).Run(options, kInputNames, &x, 1, kOutputNames, &y, 1);
     ASSERT_EQ(read(y, stream), doubled(values)) << round;
   }
 }
@@ -157,15 +157,15 @@ TEST_F(Host, PinnedTensorsAreInputsAndOutputs) {
   for (int round = 0; round < 4; ++round) {
     const std::vector<float> values = ramp(static_cast<float>(round));
     std::ranges::copy(values, x.GetTensorMutableData<float>());
-    session.Run({}, input_names, &x, 1, output_names, &y, 1);
-    ASSERT_EQ(std::vector(y.GetTensorData<float>(), y.GetTensorData<float>() + size), doubled(values)) << round;
+    session.Run({}, kInputNames, &x, 1, kOutputNames, &y, 1);
+    ASSERT_EQ(std::vector(y.GetTensorData<float>(), y.GetTensorData<float>() + kSize), doubled(values)) << round;
   }
 }
 
 TEST_F(Host, ASessionsAllocatorAnswersToTheNameCuda) {
   const Ort::Session session = open();
   Ort::Allocator allocator(session, Ort::MemoryInfo("Cuda", OrtDeviceAllocator, 0, OrtMemTypeDefault));
-  Ort::Value value = Ort::Value::CreateTensor<float>(allocator, &size, 1);
+  Ort::Value value = Ort::Value::CreateTensor<float>(allocator, &kSize, 1);
   std::vector<float> values = ramp(3);
   copy(wrap(values), value, nullptr);
   EXPECT_EQ(read(value), values);
@@ -176,9 +176,9 @@ TEST_F(Host, ThreadsShareOneSessionWhileOthersComeAndGo) {
   const auto work = [&](int thread) {
     for (int round = 0; round < 40; ++round) {
       Ort::Session own = round % 16 == thread ? open() : Ort::Session(nullptr);
-      std::vector<float> values = ramp(static_cast<float>(round), round % 8 == 0 ? size : 100 + thread);
+      std::vector<float> values = ramp(static_cast<float>(round), round % 8 == 0 ? kSize : 100 + thread);
       const Ort::Value x = wrap(values);
-      const auto y = (own != nullptr ? own : shared).Run({}, input_names, &x, 1, output_names, 1);
+      const auto y = (own != nullptr ? own : shared).Run({}, kInputNames, &x, 1, kOutputNames, 1);
       const auto* const result = y.front().GetTensorData<float>();
       ASSERT_EQ(std::vector(result, result + values.size()), doubled(values));
     }
@@ -191,7 +191,7 @@ TEST_F(Host, SaysWhyItCannotUseOtherHardware) {
   const OrtApi& api = Ort::GetApi();
   const OrtHardwareDevice* const processor = env.GetEpDevices().front().Device();
   OrtDeviceEpIncompatibilityDetails* details = nullptr;
-  Ort::ThrowOnError(api.GetHardwareDeviceEpIncompatibilityDetails(env, provider_name, processor, &details));
+  Ort::ThrowOnError(api.GetHardwareDeviceEpIncompatibilityDetails(env, kProviderName, processor, &details));
   const char* notes = nullptr;
   Ort::ThrowOnError(api.DeviceEpIncompatibilityDetails_GetNotes(details, &notes));
   EXPECT_STREQ(notes, "Kiln runs only on NVIDIA GPUs.");

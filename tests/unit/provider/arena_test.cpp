@@ -11,14 +11,14 @@
 namespace kiln::provider {
 namespace {
 
-constexpr int64_t unit = Arena::alignment;
-constexpr uintptr_t base = uintptr_t{1} << 32;
+constexpr int64_t kUnit = Arena::kAlignment;
+constexpr uintptr_t kBase = uintptr_t{1} << 32;
 
 // Hands out addresses with no memory behind them. Regions touch, so that joining across two of them would show.
 struct FakeMemory {
   int64_t capacity = int64_t{1} << 40;
   int64_t held = 0;
-  uintptr_t next = base;
+  uintptr_t next = kBase;
   std::map<uintptr_t, int64_t> regions;
 
   Arena::RegionSource source() {
@@ -43,11 +43,11 @@ TEST(Arena, TakesTheSmallestHoleThatFitsAndJoinsNeighbours) {
   FakeMemory memory;
   Arena arena(memory.source(), {});
   std::vector<void*> blocks;
-  for (const int units : {4, 1, 2, 1, 3, 1}) blocks.push_back(allocate(arena, units * unit));
+  for (const int units : {4, 1, 2, 1, 3, 1}) blocks.push_back(allocate(arena, units * kUnit));
   for (const int i : {0, 2, 4}) arena.free(blocks[i]);
-  EXPECT_EQ(allocate(arena, 2 * unit + 1), blocks[4]);
+  EXPECT_EQ(allocate(arena, 2 * kUnit + 1), blocks[4]);
   arena.free(blocks[1]);
-  EXPECT_EQ(allocate(arena, 7 * unit), blocks[0]);
+  EXPECT_EQ(allocate(arena, 7 * kUnit), blocks[0]);
   EXPECT_EQ(arena.statistics().extensions, 1);
 }
 
@@ -56,16 +56,16 @@ TEST(Arena, KeepsABlockFromOtherStreamsUntilItsWorkHasFinished) {
   Arena arena(memory.source(), {.grow_by_powers_of_two = false});
   const auto stream = std::make_shared<Timeline>();
   const Timeline other;
-  void* const block = arena.grow(unit);
+  void* const block = arena.grow(kUnit);
   ASSERT_TRUE(arena.note_use(static_cast<char*>(block) + 5, {stream, stream->advance()}));
   arena.free(block);
-  EXPECT_EQ(arena.reuse(unit, &other), nullptr);
+  EXPECT_EQ(arena.reuse(kUnit, &other), nullptr);
   EXPECT_EQ(arena.shrink(), 0);
-  EXPECT_EQ(arena.reuse(unit, stream.get()), block);
+  EXPECT_EQ(arena.reuse(kUnit, stream.get()), block);
   arena.free(block);
-  EXPECT_EQ(arena.reuse(unit, nullptr), nullptr);
+  EXPECT_EQ(arena.reuse(kUnit, nullptr), nullptr);
   stream->finish_up_to(stream->queued());
-  EXPECT_EQ(arena.reuse(unit, nullptr), block);
+  EXPECT_EQ(arena.reuse(kUnit, nullptr), block);
 }
 
 TEST(Arena, StaysWithinASmallMultipleOfASlowlyGrowingDemand) {
@@ -81,16 +81,17 @@ TEST(Arena, StaysWithinASmallMultipleOfASlowlyGrowingDemand) {
 
 TEST(Arena, HonoursItsLimitAndSettlesForAnExactRegion) {
   FakeMemory memory;
-  Arena limited(memory.source(), {.limit_bytes = 10 * unit});
-  allocate(limited, 6 * unit);
-  EXPECT_EQ(memory.held, 10 * unit);
-  EXPECT_THAT([&] { allocate(limited, 5 * unit); }, testing::ThrowsMessage<Error>(testing::HasSubstr("arena.max_mem")));
+  Arena limited(memory.source(), {.limit_bytes = 10 * kUnit});
+  allocate(limited, 6 * kUnit);
+  EXPECT_EQ(memory.held, 10 * kUnit);
+  EXPECT_THAT([&] { allocate(limited, 5 * kUnit); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr("arena.max_mem")));
 
-  memory.capacity = memory.held + 3 * unit;
+  memory.capacity = memory.held + 3 * kUnit;
   Arena squeezed(memory.source(), {});
-  allocate(squeezed, 3 * unit);
+  allocate(squeezed, 3 * kUnit);
   EXPECT_THROW(allocate(squeezed, std::numeric_limits<int64_t>::max()), Error);
-  EXPECT_EQ(squeezed.statistics().in_use, 3 * unit);
+  EXPECT_EQ(squeezed.statistics().in_use, 3 * kUnit);
 }
 
 // The model keeps one cell for each unit of memory.
@@ -108,9 +109,9 @@ class ArenaModel {
     int64_t best = 0;
     for (const auto& [start, size] : memory.regions) {
       int64_t run = 0;
-      for (int64_t offset = 0; offset <= size; offset += unit) {
+      for (int64_t offset = 0; offset <= size; offset += kUnit) {
         if (offset < size && !at(start + offset).is_live) {
-          run += unit;
+          run += kUnit;
           continue;
         }
         if (run >= bytes && (best == 0 || run < best)) best = run;
@@ -123,7 +124,7 @@ class ArenaModel {
   int64_t free_run_from(const FakeMemory& memory, uintptr_t address) {
     const auto& [start, size] = *std::prev(memory.regions.upper_bound(address));
     uintptr_t end = address;
-    while (end < start + size && !at(end).is_live) end += unit;
+    while (end < start + size && !at(end).is_live) end += kUnit;
     return static_cast<int64_t>(end - address);
   }
 
@@ -136,7 +137,7 @@ TEST(Arena, AgreesWithASimpleModel) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     FakeMemory memory;
-    Arena arena(memory.source(), {seed % 3 != 0, 8 * unit, 16 * unit, 64 * unit});
+    Arena arena(memory.source(), {seed % 3 != 0, 8 * kUnit, 16 * kUnit, 64 * kUnit});
     ArenaModel model;
     const std::shared_ptr<Timeline> streams[] = {nullptr, std::make_shared<Timeline>(), std::make_shared<Timeline>()};
     std::vector<std::pair<uintptr_t, int64_t>> live;
@@ -146,8 +147,8 @@ TEST(Arena, AgreesWithASimpleModel) {
       const auto& stream = streams[random() % 3];
       const auto action = random() % 20;
       if (action < 8 && live.size() < 24) {
-        const auto wanted = static_cast<int64_t>(1 + random() % (20 * unit));
-        const int64_t bytes = (wanted + unit - 1) / unit * unit;
+        const auto wanted = static_cast<int64_t>(1 + random() % (20 * kUnit));
+        const int64_t bytes = (wanted + kUnit - 1) / kUnit * kUnit;
         const bool all_idle = streams[1]->is_idle() && streams[2]->is_idle();
         const int64_t best = model.best_fit(memory, bytes);
         void* const reused = arena.reuse(wanted, stream.get());
@@ -157,7 +158,7 @@ TEST(Arena, AgreesWithASimpleModel) {
         const uintptr_t block = device_address(reused != nullptr ? reused : arena.grow(wanted));
         ASSERT_GE(model.free_run_from(memory, block), bytes);
         const Work work = stream ? Work{stream, stream->advance()} : Work{};
-        for (int64_t offset = 0; offset < bytes; offset += unit) {
+        for (int64_t offset = 0; offset < bytes; offset += kUnit) {
           ArenaModel::Cell& cell = model.at(block + offset);
           ASSERT_TRUE(!cell.last_use.is_pending() || cell.last_use.timeline == stream);
           cell = {true, work};
@@ -171,7 +172,7 @@ TEST(Arena, AgreesWithASimpleModel) {
         live.pop_back();
         ASSERT_TRUE(arena.free(as_pointer(block)));
         ASSERT_FALSE(arena.free(as_pointer(block)));
-        for (int64_t offset = 0; offset < bytes; offset += unit) model.at(block + offset).is_live = false;
+        for (int64_t offset = 0; offset < bytes; offset += kUnit) model.at(block + offset).is_live = false;
         in_use -= bytes;
       } else if (stream) {
         stream->finish_up_to(stream->queued() - std::min<uint64_t>(stream->queued(), action % 2));
@@ -181,7 +182,7 @@ TEST(Arena, AgreesWithASimpleModel) {
         arena.shrink();
         for (const auto& [start, size] : before) {
           bool is_needed = false;
-          for (int64_t offset = 0; offset < size; offset += unit) {
+          for (int64_t offset = 0; offset < size; offset += kUnit) {
             is_needed = is_needed || model.at(start + offset).is_live || model.at(start + offset).last_use.is_pending();
           }
           ASSERT_TRUE(!is_needed || memory.regions.contains(start));
