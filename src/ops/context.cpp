@@ -1,7 +1,7 @@
 #include "ops/context.hpp"
 
 #include <algorithm>
-#include <numeric>
+#include <limits>
 
 #include "ops/lowering.hpp"
 
@@ -12,6 +12,10 @@ namespace {
 constexpr int64_t kMostHostElements = 1 << 16;
 
 Expr converted(const Expr& body, DType type) { return body.type() == compute_type(type) ? body : cast(body, type); }
+
+std::string placeholders(const Shape& shape) {
+  return "[" + join(shape, ", ", [](const Dim&) { return "{}"; }) + "]";
+}
 
 std::vector<int> axes_other_than_one(const Shape& shape) {
   std::vector<int> axes;
@@ -117,9 +121,22 @@ std::vector<Operand> Context::inputs() const {
   return all;
 }
 
+// Sizes that come from data may be anything, and a count that wrapped around would be given too little memory.
+void Context::require_countable(const Shape& shape) {
+  const auto is_from_data = [&](const Dim& size) {
+    return !size.is_constant() && graph().symbols[size.last_symbol()].kind != Symbol::Kind::InputSize;
+  };
+  if (std::ranges::none_of(shape, is_from_data) && !std::ranges::all_of(shape, &Dim::is_constant)) return;
+  Expr count = constant(DType::F64, 1);
+  for (const Dim& size : shape) count = count * cast(size, DType::F64);
+  const Expr fits = less_equal(count, like(count, static_cast<double>(kSizeRange.max)));
+  if (!fits.is_constant(1)) require(fits, format("a result of shape {} is too large", placeholders(shape)), shape);
+}
+
 void Context::set_output(int number, const Operand& value) {
   if (!wants_output(number)) return;
   if (value.rank() > kMaxRank) reject("the result has rank {}, and the limit is {}", value.rank(), kMaxRank);
+  require_countable(value.shape);
   std::string& name = graph().values[value.id].name;
   if (name.empty()) name = node_.outputs[number];
   set_binding(number, Binding::of(value.id));
@@ -326,30 +343,21 @@ void Context::throw_rejection(const std::string& message) const {
 void Context::require(const Expr& condition, std::string_view message, Shape sizes) {
   if (condition.is_constant(1)) return;
   std::string text(message);
-  if (is_constant(condition) && std::ranges::all_of(sizes, &Dim::is_constant)) {
-    for (const Dim& size : sizes) text.replace(text.find("{}"), 2, size.to_string());
+  if (is_constant(condition)) {
+    for (const Dim& size : sizes) text.replace(text.find("{}"), 2, size.is_constant() ? size.to_string() : "?");
     throw_rejection(text);
   }
+  // Braces in a node's name must not read as places for sizes.
   std::string origin = graph().origin;
   std::ranges::replace(origin, '{', '(');
   std::ranges::replace(origin, '}', ')');
-  if (!is_constant(condition)) return lowering_.symbols().require({condition, origin + ": " + text, std::move(sizes)});
-  for (const Dim& size : sizes) text.replace(text.find("{}"), 2, size.is_constant() ? size.to_string() : "?");
-  throw_rejection(text);
+  lowering_.symbols().require({condition, origin + ": " + text, std::move(sizes)});
 }
 
 Dim Context::same(const Dim& a, const Dim& b, std::string_view what) {
   if (a != b) require(equal(a, b), std::string(what) + " differ: {} and {}", {a, b});
   return b.is_constant() ? b : a;
 }
-
-namespace {
-
-std::string placeholders(const Shape& shape) {
-  return "[" + join(shape, ", ", [](const Dim&) { return "{}"; }) + "]";
-}
-
-}  // namespace
 
 Operand Context::expect(const Operand& x, const Shape& shape, std::string_view name) {
   if (x.shape == shape) return x;
@@ -363,8 +371,8 @@ Operand Context::expect(const Operand& x, const Shape& shape, std::string_view n
 }
 
 Dim Context::size(const Dim& dim, std::string_view what) {
-  if (provably_le(0, dim)) return dim;
-  require(less_equal(Dim(0), dim), std::string(what) + " would be {}", {dim});
+  if (provably_le(0, dim) && dim.range().max < std::numeric_limits<int64_t>::max()) return dim;
+  require(in_range(dim, kSizeRange.max + 1), std::string(what) + " would be {}", {dim});
   return max(dim, 0);
 }
 

@@ -124,7 +124,7 @@ class Context {
   Dim same(const Dim& a, const Dim& b, std::string_view what);
   // Requires `x` to have a shape, and gives it with exactly those Dims.
   Operand expect(const Operand& x, const Shape& shape, std::string_view name);
-  // Requires a computed size not to be negative.
+  // Requires a computed size to be neither negative nor absurdly large.
   Dim size(const Dim& dim, std::string_view what);
   Shape broadcast(const Shape& a, const Shape& b);
   // Requires `x` to broadcast to `shape` without growing it.
@@ -134,6 +134,7 @@ class Context {
 
  private:
   [[noreturn]] void throw_rejection(const std::string& message) const;
+  void require_countable(const Shape& shape);
   template <typename T>
   const T* find(std::string_view name) const;
 
@@ -141,6 +142,8 @@ class Context {
   Scope& scope_;
   const ModelNode& node_;
 };
+
+inline constexpr Range kNotNegative{.min = 0};
 
 // ---- Small helpers for bodies.
 

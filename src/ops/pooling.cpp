@@ -8,7 +8,7 @@ namespace {
 
 class Pool {
  public:
-  explicit Pool(Context& c) : x(c.input(0)), window(c, c.integers("kernel_shape"), spatial_sizes(c, x)), c_(c) {}
+  explicit Pool(Context& c) : x(c.input(0)), window(c, c.integers("kernel_shape"), spatial_sizes(c, x), true), c_(c) {}
 
   // `term` gets the output's position, the input's and the element there. Padding takes no part.
   Operand reduce(ReduceOp op, DType type,
@@ -57,14 +57,14 @@ void lower_max_pool(Context& c) {
 }
 
 // The number of taps that lie in the input or, with `padding`, in the padded input.
-Dim tap_count(const SlidingWindow& window, const Index& position, bool padding, bool overhangs) {
+Dim tap_count(const SlidingWindow& window, const Index& position, bool padding) {
   const Index first = window.source(position, Index(position.size(), 0));
   Dim count = 1;
   for (int axis = 0; axis < window.rank(); ++axis) {
     const int64_t dilation = window.dilations[axis];
     const Dim limit = window.input[axis] + (padding ? window.after[axis] : 0);
     const bool cut_before = !padding && window.before[axis] != 0;
-    const bool cut_after = overhangs || (!padding && window.after[axis] != 0);
+    const bool cut_after = window.may_overhang || (!padding && window.after[axis] != 0);
     const Dim begin = cut_before ? max(ceil_div(-first[axis], dilation), 0) : 0;
     const Dim end = cut_after ? min(ceil_div(limit - first[axis], dilation), window.kernel[axis]) : window.kernel[axis];
     count *= max(end - begin, 1);
@@ -76,8 +76,7 @@ void lower_average_pool(Context& c) {
   const Pool pool(c);
   const Operand sum = pool.reduce(ReduceOp::Sum, compute_type(pool.x.type), the_element);
   c.set_output(c.map(pool.x.type, sum.shape, [&](const Index& i) {
-    return sum(i) /
-           cast(tap_count(pool.window, part(i, 2), c.flag("count_include_pad"), c.flag("ceil_mode")), sum.type);
+    return sum(i) / cast(tap_count(pool.window, part(i, 2), c.flag("count_include_pad")), sum.type);
   }));
 }
 

@@ -27,7 +27,8 @@ Shape sizes_from_data(Context& c, const Operand& x, const Shape& asked, bool zer
   Expr inferred_count = Dim(0);
   for (int axis = 0; axis < std::ssize(asked); ++axis) {
     Expr& size = sizes[axis];
-    c.require(less_equal(Dim(-1), size), "a size of {} is asked for", {asked[axis]});
+    c.require(less_equal(Dim(-1), size) & less_equal(size, Dim(kSizeRange.max)), "a size of {} is asked for",
+              {asked[axis]});
     if (zero_copies && axis < x.rank()) size = select(equal(size, Dim(0)), x.shape[axis], size);
     others = others * select(equal(asked[axis], Dim(-1)), Dim(1), size);
     inferred_count = inferred_count + cast(equal(asked[axis], Dim(-1)), DType::I64);

@@ -56,6 +56,7 @@ class Resize {
       const std::span<const ResizedAxis> step = std::span(axes).first(end).last(std::min(end, per_step));
       y = antialias ? filter(y, step[0], type) : sample(y, step, type);
     }
+    if (y.type == x.type && transformation_ != "tf_crop_and_resize") return y;
     return c_.map(x.type, y.shape, [&](const Index& i) {
       const Expr value = is_integer(x.type) && (antialias || mode_ == "cubic") ? apply(Op::Round, y(i)) : y(i);
       Expr inside = truth(true);
@@ -111,9 +112,8 @@ class Resize {
   void set_scale(ResizedAxis& axis, const Expr& scale) {
     c_.require(less(real(0.0), scale), "the scale of axis {} is not positive", {axis.axis});
     axis.scale = scale;
-    axis.output = axis.enlargement() > 0
-                      ? axis.input * axis.enlargement()
-                      : c_.to_dim(maximum(cast(scale * real(axis.input), DType::I64), Dim(0)), kSizeRange);
+    axis.output = axis.enlargement() > 0 ? axis.input * axis.enlargement()
+                                         : c_.size(c_.to_dim(scale * real(axis.input)), "a size");
   }
 
   static void set_size(ResizedAxis& axis, const Dim& size) {

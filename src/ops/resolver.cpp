@@ -11,7 +11,7 @@ constexpr int64_t kSmallCount = 64;
 // One element may take this many steps, which keeps lowering linear in the size of the graph.
 constexpr int kStepBudget = 4096;
 // Deeper results go through a symbol, because whatever walks an expression recurses.
-constexpr int kDeepestResult = 48;
+constexpr int kDeepestResult = 24;
 
 bool is_outside(const Index& position, const Shape& shape) {
   for (size_t axis = 0; axis < shape.size(); ++axis) {

@@ -23,7 +23,7 @@ SlidingWindow::SlidingWindow(const Context& c, std::vector<int64_t> kernel_sizes
   after = part(pads, rank());
 }
 
-SlidingWindow::SlidingWindow(Context& c, std::vector<int64_t> kernel_sizes, const Shape& input_sizes)
+SlidingWindow::SlidingWindow(Context& c, std::vector<int64_t> kernel_sizes, const Shape& input_sizes, bool is_pool)
     : SlidingWindow(static_cast<const Context&>(c), std::move(kernel_sizes)) {
   input = input_sizes;
   if (std::ssize(input) != rank()) c.reject("the kernel has {} axes and the input {}", rank(), input.size());
@@ -43,8 +43,12 @@ SlidingWindow::SlidingWindow(Context& c, std::vector<int64_t> kernel_sizes, cons
     if (c.flag("ceil_mode") && !provably_le(after[axis] + stride, span(axis))) {
       size = min(size, ceil_div(input[axis] + before[axis], stride));
     }
-    c.require(less_equal(Dim(0), size), "a size of {} is too small for a window of {}", {input[axis], span(axis)});
-    output.push_back(max(size, 0));
+    // ONNX Runtime's pools round toward zero, so a window that is a little too large still gives one output.
+    const bool may_be_short = is_pool && !provably_le(0, travel + 1 - input[axis]) && !provably_le(0, travel);
+    c.require(may_be_short ? less(Dim(-stride), travel) : less_equal(Dim(0), size),
+              "a size of {} is too small for a window of {}", {input[axis], span(axis)});
+    output.push_back(max(size, may_be_short ? 1 : 0));
+    may_overhang = may_overhang || may_be_short || c.flag("ceil_mode");
   }
 }
 

@@ -12,7 +12,7 @@ struct SlidingWindow {
   // Reads strides, dilations and explicit pads from the node.
   SlidingWindow(const Context& c, std::vector<int64_t> kernel_sizes);
   // Also applies auto_pad and ceil_mode, to find the output's sizes.
-  SlidingWindow(Context& c, std::vector<int64_t> kernel_sizes, const Shape& input_sizes);
+  SlidingWindow(Context& c, std::vector<int64_t> kernel_sizes, const Shape& input_sizes, bool is_pool = false);
 
   int rank() const { return static_cast<int>(kernel.size()); }
   int64_t span(int axis) const { return (kernel[axis] - 1) * dilations[axis] + 1; }
@@ -27,6 +27,7 @@ struct SlidingWindow {
   Shape after;
   Shape input;
   Shape output;
+  bool may_overhang = false;  // whether the last window may reach beyond the padding
 };
 
 // The axes after the batch and the channels, of which there must be at least one.

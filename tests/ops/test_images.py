@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from operator_checks import check_node, check_node_by_onnx, floats, ints
+from operator_checks import assert_rejects, check_node, check_node_by_onnx, floats, ints
 
 from support import Graph, check, random, single_node
 
@@ -53,6 +53,22 @@ def test_pools_at_any_size(attributes, ceil_mode):
     outputs = [g.AveragePool(x, count_include_pad=flag, **window) for flag in (0, 1)]
     outputs += [g.LpPool(x, p=3, **window), *g.MaxPool(x, outputs=2, storage_order=ceil_mode, **window)]
     check(g.model(*outputs), *images((7, 9), (8, 10), (6, 5)))
+
+
+def test_pools_of_an_input_smaller_than_the_window():
+    g = Graph()
+    x, window = g.input("x0", np.float32, [None] * 4), {"kernel_shape": [2, 3], "strides": [2, 2]}
+    model = g.model(g.MaxPool(x, **window), g.AveragePool(x, **window), g.AveragePool(x, count_include_pad=1, **window))
+    session = check(model, *images((1, 2), (5, 2), (4, 7)))
+    assert_rejects(session, images((2, 1))[0], "1 is too small for a window of 3")
+
+
+@pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER"])
+def test_automatic_padding_of_a_pool_counts_the_dilation(auto_pad):
+    """The CPU provider does not, against the specification."""
+    model, feeds = single_node("MaxPool", random([1, 2, 9]), kernel_shape=[2], dilations=[3], auto_pad=auto_pad)
+    padded = np.pad(feeds["x0"], [(0, 0), (0, 0), (1, 2) if auto_pad == "SAME_UPPER" else (2, 1)], constant_values=-99)
+    check(model, feeds, reference=lambda x0: np.maximum(padded[..., :-3], padded[..., 3:]))
 
 
 TRANSFORMATIONS = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]

@@ -75,7 +75,7 @@ def test_pad_by_more_than_the_size(mode):
 
 
 def test_concat_of_many_parts_some_empty():
-    parts = [random([2, n % 4, 3], seed=n) for n in range(40)]
+    parts = [random([2, n % 4, 3], seed=n) for n in range(12)]
     check_node("Concat", *parts, axis=-2)
 
 

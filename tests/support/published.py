@@ -16,7 +16,11 @@ from onnx import numpy_helper
 from .graphs import Graph, onnx_type
 
 
-def _fetch(repository, file):
+def fetch(repository, file):
+    """The path of a published file. In KILN_TEST_MODELS it is looked for under its own name."""
+    if folder := os.environ.get("KILN_TEST_MODELS"):
+        path = Path(folder) / Path(file).name
+        return str(path) if path.exists() else pytest.skip(f"KILN_TEST_MODELS lacks {path.name}")
     hub = pytest.importorskip("huggingface_hub", reason="KILN_TEST_MODELS is not set, and there is no hub client")
     try:
         return hub.hf_hub_download(repository, file)
@@ -25,12 +29,12 @@ def _fetch(repository, file):
 
 
 def _minilm():
-    return onnx.load(_fetch("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    return onnx.load(fetch("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
 
 
 def _resnet18():
     """As PyTorch exports it without folding, for any batch and image size."""
-    file = _fetch("timm/resnet18.a1_in1k", "model.safetensors")
+    file = fetch("timm/resnet18.a1_in1k", "model.safetensors")
     weights = pytest.importorskip("safetensors.numpy").load_file(file)
     g = Graph(opset=17)
 
