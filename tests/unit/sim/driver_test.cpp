@@ -243,6 +243,28 @@ TEST_F(Graphs, PatchesAffectOnlyLaterLaunches) {
   EXPECT_EQ(kiln_sim_launch_count(), 4U);
 }
 
+TEST_F(Graphs, AKernelMayDeclareItsOwnCluster) {
+  std::string text = module_text(R"(xor.b32 %r2, %blk, 1; mapa.shared::cluster.u32 %r3, %st, %r2;
+    barrier.cluster.arrive; barrier.cluster.wait; st.shared::cluster.u32 [%r3], %t;
+    barrier.cluster.arrive; barrier.cluster.wait; ld.shared.u32 %r1, [%st];
+    mad.wide.u32 %rd1, %blk, 64, %at; st.global.u32 [%rd1], %r1;)");
+  std::string cubin;
+  CUmodule module = nullptr;
+  CUgraphNode node = nullptr;
+  const Arguments arguments{buffers_[0]};
+  std::vector<void*> pointers = arguments.pointers();
+  CUDA_KERNEL_NODE_PARAMS parameters{nullptr, 2, 1, 1, 16, 1, 1, 64, pointers.data()};
+  EXPECT_OK(link(text.insert(text.find('{'), ".reqnctapercluster 2, 1, 1 "), &cubin));
+  EXPECT_OK(cuModuleLoadData(&module, cubin.data()));
+  EXPECT_OK(cuModuleGetFunction(&parameters.func, module, "k"));
+  EXPECT_OK(cuGraphAddKernelNode(&node, graph_, nullptr, 0, &parameters));
+  EXPECT_OK(instantiate_and_run());
+  EXPECT_EQ(download(buffers_[0], 32), words(32, [](u32 i) { return i % 16; }));
+  parameters.gridDimX = 3;
+  EXPECT_TRUE(is_fault(cuGraphExecKernelNodeSetParams(executable_, node, &parameters), CUDA_ERROR_INVALID_CLUSTER_SIZE,
+                       {"2x1x1"}));
+}
+
 TEST_F(Graphs, AMissingEdgeIsAHazard) {
   const auto [a, b, c, d] = buffers_;
   CUgraphNode writer = add(increment, {a, b});

@@ -207,6 +207,10 @@ TEST_F(Wgmma, EveryTypeAndSwizzle) {
   }
 }
 
+TEST_F(Wgmma, StartsAndStridesNeedNotBeWholePatterns) {
+  check(elements[0], {128, false, 384, 16, 1152}, {128, false, 10240 + 640, 16, 1280}, false);
+}
+
 TEST_F(Wgmma, TransposedOperands) {
   for (const u32 span : {0U, 32U, 64U, 128U})
     check(elements[0], {span, true, 0, span ? 2048U : 128U}, {span, true, 10240, span ? 2048U : 512U}, false);

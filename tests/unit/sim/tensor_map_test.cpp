@@ -86,6 +86,21 @@ TEST_F(Tma, LoadsStridedTilesAndFillsTheOutsideWithZeros) {
   }
 }
 
+TEST_F(Tma, StridesMayOverlapAndComeInAnyOrder) {
+  const std::array<cuuint64_t, 3> windows{8, 3, 4};
+  const std::array<cuuint64_t, 2> pitches{160, 16};
+  const Quad box{8, 3, 4};
+  const Quad steps{1, 1, 1};
+  EXPECT_OK(cuTensorMapEncodeTiled(&map_, CU_TENSOR_MAP_DATA_TYPE_UINT32, 3, std::bit_cast<void*>(tensor_),
+                                   windows.data(), pitches.data(), box.data(), steps.data(),
+                                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_NONE,
+                                   CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+  EXPECT_EQ(loaded(R"(cp.async.bulk.prefetch.tensor.3d.L2.global.tile [%map, {0, 0, 0}];
+    @%p2 cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%s], [%map, {0, 0, 0}], [%s+4096];)",
+                   96),
+            words(96, [](u32 i) { return i % 8 + i / 8 % 3 * 40 + i / 24 * 4 + 1; }));
+}
+
 TEST_F(Tma, Swizzles) {
   for (const auto swizzle : {CU_TENSOR_MAP_SWIZZLE_32B, CU_TENSOR_MAP_SWIZZLE_64B, CU_TENSOR_MAP_SWIZZLE_128B}) {
     const int width = 4 << swizzle;
