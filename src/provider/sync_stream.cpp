@@ -7,8 +7,8 @@ namespace kiln::provider {
 namespace {
 
 struct ThreadRun {
-  int depth = 0;  // a custom operator may run another session
-  std::vector<std::shared_ptr<WorkQueue>> queues;
+  bool is_open = false;
+  std::vector<std::weak_ptr<WorkQueue>> queues;
 };
 
 thread_local ThreadRun thread_run;
@@ -109,8 +109,9 @@ OrtSyncStreamImpl* make_sync_stream(std::shared_ptr<Gpu> gpu, std::shared_ptr<Wo
 NodeStream::NodeStream(Gpu& gpu, CUstream stream) : queue_(gpu.find_queue(stream)), is_foreign_(!queue_) {
   if (is_foreign_) {
     queue_ = std::make_shared<WorkQueue>(gpu.context(), stream != nullptr ? stream : CU_STREAM_PER_THREAD);
-  } else if (is_in_run() && std::ranges::find(thread_run.queues, queue_) == thread_run.queues.end()) {
-    thread_run.queues.push_back(queue_);
+  } else if (is_in_run()) {
+    const auto is_same = [&](const auto& listed) { return listed.lock() == queue_; };
+    if (std::ranges::none_of(thread_run.queues, is_same)) thread_run.queues.push_back(queue_);
   }
 }
 
@@ -121,21 +122,29 @@ void NodeStream::finish() const {
   if (is_foreign_) queue_->synchronize();
 }
 
-void begin_run() { ++thread_run.depth; }
+// ONNX Runtime never ends a run in which it has thrown, and a custom operator may start one inside another. So a new
+// run closes the old one, whose streams are then waited for by ONNX Runtime alone.
+void begin_run() {
+  if (thread_run.is_open) end_run(false);
+  thread_run.is_open = true;
+}
 
-bool is_in_run() { return thread_run.depth > 0; }
+bool is_in_run() { return thread_run.is_open; }
 
 void end_run(bool synchronize) {
   std::exception_ptr failure;
-  for (const auto& queue : thread_run.queues) {
+  for (const auto& listed : thread_run.queues) {
+    const auto queue = listed.lock();
+    if (!queue) continue;
     try {
       if (synchronize) queue->synchronize();
     } catch (...) {
       if (!failure) failure = std::current_exception();
     }
-    if (thread_run.depth == 1) queue->release_faults();
+    queue->release_faults();
   }
-  if (--thread_run.depth == 0) thread_run.queues.clear();
+  thread_run.queues.clear();
+  thread_run.is_open = false;
   if (failure) std::rethrow_exception(failure);
 }
 
