@@ -2,6 +2,8 @@ add_library(kiln_compile_options INTERFACE)
 if(MSVC)
   target_compile_options(kiln_compile_options INTERFACE /W4 /utf-8)
 else()
+  # The hot code is on the GPU; -O3 would only make the library larger and the build slower.
+  string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
   target_compile_options(kiln_compile_options INTERFACE
     -Wall -Wextra -Wno-missing-field-initializers -ffunction-sections -fdata-sections -ffp-contract=off)
 endif()

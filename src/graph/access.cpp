@@ -1,5 +1,7 @@
 #include "graph/access.hpp"
 
+#include <unordered_set>
+
 #include "shape/atom.hpp"
 
 namespace kiln {
@@ -9,6 +11,24 @@ std::vector<Expr> loads_in(const Expr& expr) {
   visit(expr, [&](const Expr& part) {
     if (part.op() == Op::Load) loads.push_back(part);
   });
+  return loads;
+}
+
+std::vector<Expr> unconditional_loads(const Expr& expr) {
+  std::vector<Expr> loads;
+  std::vector<Expr> pending{expr};
+  std::unordered_set<Fingerprint, Fingerprint::Hasher> seen;
+  while (!pending.empty()) {
+    const Expr part = pending.back();
+    pending.pop_back();
+    if (!part.has_loads() || !seen.insert(part.fingerprint()).second) continue;
+    if (is_view(part)) {
+      loads.push_back(part);
+    } else {
+      const std::span<const Expr> operands = part.operands();
+      pending.insert(pending.end(), operands.begin(), part.op() == Op::Branch ? operands.begin() + 1 : operands.end());
+    }
+  }
   return loads;
 }
 

@@ -10,6 +10,8 @@
 namespace kiln {
 
 std::vector<Expr> loads_in(const Expr& expr);  // without repeats
+// The loads that always happen, at positions that depend on no data.
+std::vector<Expr> unconditional_loads(const Expr& expr);
 
 // The element offset that a Load reads, leaving out any part of its position that depends on data.
 Dim offset_of(const Graph& graph, const Expr& load);

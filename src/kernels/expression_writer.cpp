@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <unordered_map>
-#include <unordered_set>
 
 #include "base/error.hpp"
 #include "graph/access.hpp"
@@ -44,25 +43,6 @@ Dim at_lane(const Dim& dim, int lane_axis, int lane) {
     if ((atom->axes >> lane_axis & 1) == 0) return Dim::of(atom);
     return atom->kind == AtomKind::Axis ? std::optional<Dim>(lane) : std::nullopt;
   });
-}
-
-// The loads that always happen, at positions that depend on no data.
-std::vector<Expr> unconditional_loads(const Expr& expr) {
-  std::vector<Expr> loads;
-  std::vector<Expr> pending{expr};
-  std::unordered_set<Fingerprint, Fingerprint::Hasher> seen;
-  while (!pending.empty()) {
-    const Expr part = pending.back();
-    pending.pop_back();
-    if (!part.has_loads() || !seen.insert(part.fingerprint()).second) continue;
-    if (is_view(part)) {
-      loads.push_back(part);
-    } else {
-      const std::span<const Expr> operands = part.operands();
-      pending.insert(pending.end(), operands.begin(), part.op() == Op::Branch ? operands.begin() + 1 : operands.end());
-    }
-  }
-  return loads;
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ Store at(const Store& store, std::span<const Dim> axes);
 bool is_vector(const Dim& offset, int lane_axis, int lanes);
 
 // Computes expressions for a few neighbouring elements at once: those along `lane_axis`, whose extent is `lanes`. It
-// loads each address once, so it must not outlive the scope that it is first used in.
+// loads each address once, so it must not outlive the scope that it is first used in. An inner scope takes a copy.
 class ExpressionWriter {
  public:
   // Where an expression is computed. All of its elements must exist.

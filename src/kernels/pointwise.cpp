@@ -86,7 +86,7 @@ std::vector<Tactic> pointwise_tactics(const Group& group, const StepContext& con
   offer({lanes, is_large ? 256 : 128, 1}, 2);
   for (const int per_thread : {4, 2}) {
     if (vectors >= resident_threads && group.extents[0].is_multiple_of(int64_t{256} * lanes * per_thread)) {
-      offer({lanes, 256, per_thread}, is_large ? 1 : 3);
+      offer({lanes, 256, per_thread}, vectors >= 2 * resident_threads ? 1 : 3);
     }
   }
   return tactics;

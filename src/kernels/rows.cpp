@@ -131,7 +131,7 @@ class RowKernel {
     if (is_unrolled(shape_.length, tactic_)) return visitor(writer_, all_places());
     ptx::for_range(index(slice_), kernel_.size(shape_.length), kLoadsInFlight * tactic_.threads_per_row,
                    [&](const Value& first) {
-                     ExpressionWriter writer(kernel_, kLaneAxis, tactic_.lanes, accuracy_);
+                     ExpressionWriter writer = writer_;
                      std::vector<Place> places;
                      for (int turn = 0; turn < kLoadsInFlight; ++turn)
                        places.push_back(place_at(first + turn * tactic_.threads_per_row, turn > 0));
@@ -143,6 +143,12 @@ class RowKernel {
     constexpr size_t kMostPreloadedPlaces = 9;
     for (const Store& store : group_.stores) {
       if (store.once_per_row) writer_.preload(store.body.at(shape_.axes(0)), {{row_}}, sources);
+    }
+    for (const Reduction& reduction : group_.reductions) {
+      for (const Expr& load : unconditional_loads(reduction.body)) {
+        if (!load.uses_axis(1) && shape_.length.range().min > 0)
+          writer_.preload(load.at(shape_.axes(0)), {{row_}}, sources);
+      }
     }
     if (!is_unrolled(shape_.length, tactic_)) return;
     const std::vector<Place> places = all_places();

@@ -20,13 +20,10 @@ class Grouper {
   std::vector<Group> run() {
     for (int number = 0; number < static_cast<int>(graph_.nodes.size()); ++number) {
       const Node& node = graph_.nodes[number];
-      int home = last_source_group(node);
-      if (!fuse_ || home < first_open_group_ || !join(groups_[home], node)) {
-        home = static_cast<int>(groups_.size()) - 1;
-        if (!fuse_ || home < first_open_group_ || !join_sibling(groups_[home], node)) {
-          groups_.push_back(start(number));
-          ++home;
-        }
+      int home = fuse_ ? find_home(node) : -1;
+      if (home < 0) {
+        home = static_cast<int>(groups_.size());
+        groups_.push_back(start(number));
       }
       groups_[home].nodes.push_back(number);
       for (const ValueId output : node.outputs) group_of_[output] = home;
@@ -38,6 +35,18 @@ class Grouper {
   }
 
  private:
+  // The group that took the node in, or -1.
+  int find_home(const Node& node) {
+    constexpr int kSiblingReach = 2;
+    const int last = last_source_group(node);
+    if (last >= first_open_group_ && join(groups_[last], node)) return last;
+    const int count = static_cast<int>(groups_.size());
+    for (int group = std::max({last, first_open_group_, count - kSiblingReach}); group < count; ++group) {
+      if (join_sibling(groups_[group], node)) return group;
+    }
+    return -1;
+  }
+
   int last_source_group(const Node& node) const {
     int last = -1;
     for (const ValueId source : values_read_by(node)) last = std::max(last, group_of_[source]);
@@ -175,13 +184,14 @@ class Grouper {
     return {axes.begin() + graph_[node.outputs[0]].rank(), axes.end()};
   }
 
-  // Two reductions of the same rows read them once.
+  // Two reductions that walk memory alike share a launch, and what both read is read once.
   bool join_sibling(Group& group, const Node& node) const {
     const auto* reduce = std::get_if<Reduce>(&node.primitive);
     if (!reduce || group.kind != Group::Kind::Rows || group.stores.size() >= kMostStores) return false;
     const Node& first = graph_.nodes[group.anchor];
     const std::optional<Expr> load = dominant_load(graph_, reduce->body, typical_);
-    if (!load || load != dominant_load(graph_, std::get<Reduce>(first.primitive).body, typical_) ||
+    const std::optional<Expr> first_load = dominant_load(graph_, std::get<Reduce>(first.primitive).body, typical_);
+    if (!load || !first_load || offset_of(graph_, *load) != offset_of(graph_, *first_load) ||
         graph_[node.outputs[0]].shape != graph_[first.outputs[0]].shape ||
         reduce->extents != std::get<Reduce>(first.primitive).extents) {
       return false;

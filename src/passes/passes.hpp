@@ -7,7 +7,7 @@
 #include "target/precision.hpp"
 #include "target/target.hpp"
 
-// One function a pass, each in the file of its name. plan/compile.cpp gives their order.
+// One function a pass. plan/compile.cpp gives their order.
 namespace kiln {
 
 void remove_dead_code(Graph& graph);
@@ -53,6 +53,9 @@ void substitute_symbols(Graph& graph, std::span<const std::optional<Dim>> symbol
 
 // Gives strides to each value that lacks them: what its readers need, or else the order of what it is made from.
 void assign_layouts(Graph& graph, const TypicalSizes& typical);
+
+// Lets the variance of a long row be summed in the same pass over memory as its mean.
+void merge_moments(Graph& graph, const TypicalSizes& typical);
 
 // Cuts a reduction with too few rows to fill the GPU into two stages.
 void split_reductions(Graph& graph, const Target& target, const TypicalSizes& typical);

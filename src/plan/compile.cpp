@@ -58,6 +58,7 @@ Plan compile_as(std::string_view stage, Graph graph, const Target& target, const
   pipeline.run("assign_layouts", assign_layouts, typical);
   pipeline.run("pack_operands", pack_operands, Operands::All);
   pipeline.run("inline_into_packing", inline_maps, inlining, typical);
+  if (options.fuse) pipeline.run("merge_moments", merge_moments, typical);
   pipeline.run("split_reductions", split_reductions, target, typical);
   verify(graph);
 

@@ -30,13 +30,14 @@ Address SharedTile::at(const Address& start, const Value& row, const Value& chun
   return start + offset + (more_rows / 8 * 8 * pitch_ + more_chunks / period * period * kChunk);
 }
 
-void ChunkCopies::copy(const Address& to, const Address& from, const Value& wanted, const Value& inside) {
+void ChunkCopies::copy(const Address& to, const Address& from, const Value& wanted, const Value& inside,
+                       bool is_reread) {
   if (!target().has_async_copy()) {
     held_.push_back({to, load_words(from, kChunk, wanted & inside), wanted});
     return;
   }
   const std::string size = inside.is(1) ? "" : ", " + to_register(select(inside, kChunk, 0)).text();
-  emit(format("cp.async.cg.shared.global {}, {}, 16{}", to.text(), from.text(), size), wanted);
+  emit(format("cp.async.{}.shared.global {}, {}, 16{}", is_reread ? "ca" : "cg", to.text(), from.text(), size), wanted);
 }
 
 void ChunkCopies::commit() {

@@ -30,8 +30,10 @@ class SharedTile {
 // Copies chunks from global to shared memory, asynchronously where the GPU can and through registers elsewhere.
 class ChunkCopies {
  public:
-  // Does nothing where `wanted` is false, and writes zeros where `inside` is.
-  void copy(const Address& to, const Address& from, const Value& wanted, const Value& inside = true);
+  // Does nothing where `wanted` is false, and writes zeros where `inside` is. A chunk that the block will soon read
+  // again is worth its place in L1.
+  void copy(const Address& to, const Address& from, const Value& wanted, const Value& inside = true,
+            bool is_reread = false);
   void commit();
   // Waits until at most so many committed groups are unfinished. Call it in the scope of the copies.
   void wait(int unfinished);

@@ -78,3 +78,12 @@ def test_large_maps(tmp_path, vectors):
     bias = random([64], np.float16)
     model, feeds = single_node("Add", random([36 * 1024, 64], np.float16), bias, constants=(1,), dynamic=False)
     check_plan(tmp_path, model, feeds, reference=lambda x0: x0 + bias, tactic=f"vectors={vectors}")
+
+
+@pytest.mark.parametrize("offset", [0, 200])
+def test_a_long_norm_reads_its_input_once_for_both_statistics(tmp_path, offset):
+    x = (random([1, 3, 200, 200]) + offset).astype(np.float16)
+    scale, bias = np.ones(3, np.float16), np.zeros(3, np.float16)
+    model, feeds = single_node("InstanceNormalization", x, scale, bias, constants=(1, 2), dynamic=False)
+    check_plan(tmp_path, model, feeds, reference=lambda x0: normalize(x0, (2, 3)))
+    assert kernels(tmp_path) == ["reduce_rows", "reduce_rows", "pointwise"]

@@ -78,11 +78,16 @@ Epilogue::Place Epilogue::locate(const Vector& vector) {
   return {{{batch_, row.number, column.number}}, row.exists & column.exists};
 }
 
+// The four lanes that share a row take one cache line of it each.
 void Epilogue::prefetch() {
-  constexpr int kColumnsPerLine = 16;  // a lane's share of 128 bytes
-  for (const Vector& vector : vectors_) {
-    if (vector.own_column % kColumnsPerLine != 0) continue;
-    for (const Store& store : stores_) writer_.prefetch(store.body, locate(vector).site, kRowAxis);
+  constexpr int kColumnsPerLine = 64;
+  const ptx::Value last = kernel_.size(floor_div(group_.extents[kColumnAxis], lanes_)) - 1;
+  const ptx::Value own = ptx::min(ptx::lane_index() % 4 * kColumnsPerLine, tiling_.column_tiles * ptx::kMmaColumns - 1);
+  const ptx::Value column =
+      ptx::min((first_column_ + ptx::convert(own, kernel_.index_type())) / lanes_, last).assume_natural();
+  for (int row = 0; row < 2 * tiling_.row_tiles; ++row) {
+    for (const Store& store : stores_)
+      writer_.prefetch(store.body, {{batch_, find_row_(row).number, column}}, kRowAxis);
   }
 }
 

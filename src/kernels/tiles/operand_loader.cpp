@@ -91,6 +91,8 @@ void OperandLoader::copy(ptx::ChunkCopies& copies, const ptx::Address& to, const
     shifts.push_back(tap[axis] * window_->conv.dilations[axis]);
     offset = ptx::fma(shifts.back(), kernel_.size(window_->strides[axis + 1]), offset);
   }
+  // From L2, each tap of a pixel this short would cost a whole sector.
+  const bool has_short_pixels = provably_le(window_->channels, 2 * chunk);
   const ptx::Type unsigned_type = type == ptx::Type::I32 ? ptx::Type::U32 : ptx::Type::U64;
   for (const Row& row : rows_) {
     ptx::Value inside = inside_depth;
@@ -103,7 +105,7 @@ void OperandLoader::copy(ptx::ChunkCopies& copies, const ptx::Address& to, const
     }
     const ptx::Address from =
         (is_uniform ? row.start.element(own_start, element_bytes) : row.start).element(offset, element_bytes);
-    copies.copy(tile_.at(to, own_row_, own_chunk_, row.tile_row), from, wanted & row.exists, inside);
+    copies.copy(tile_.at(to, own_row_, own_chunk_, row.tile_row), from, wanted & row.exists, inside, has_short_pixels);
   }
 }
 

@@ -34,7 +34,7 @@ struct AttentionTactic {
   int values_offset() const { return keys_offset() + stages * head_blocks * block_bytes(); }
   int buffer_bytes() const { return values_offset() + stages * channel_blocks() * block_bytes(); }
   int shared_bytes() const { return buffer_bytes() + ptx::StageRing::bytes_for(2 * stages + 1); }
-  int registers() const { return channels / 2 + keys / 2 + (overlaps ? keys / 4 + 8 : 0) + 32; }
+  int registers() const { return channels / 2 + keys / 2 + (overlaps ? keys / 4 + 24 : 0) + 32; }
   int resident_blocks(const Target& target) const { return roles.resident_blocks(registers(), shared_bytes(), target); }
 };
 

@@ -30,7 +30,9 @@ struct WgmmaTactic {
   int sum_bytes() const { return bytes_to_sum_across_cluster(accumulators(), 4 * roles.consumers, splits); }
   int shared_bytes() const { return stages * stage_bytes() + sum_bytes() + ptx::StageRing::bytes_for(stages); }
   int resident_blocks(const Target& target) const {
-    return roles.resident_blocks(accumulators() + (accumulators() > 64 ? 40 : 56), shared_bytes(), target);
+    return roles.resident_blocks(
+        accumulators() + (accumulators() > 64 && splits == 1 ? 40 : 56) + (splits > 1 ? 24 : 0), shared_bytes(),
+        target);
   }
 };
 
@@ -205,8 +207,8 @@ double estimate_cycles(const WgmmaTactic& tactic, double tiles, double steps, co
                        const Target& target) {
   constexpr double kStartLatency = 1500;
   constexpr double kTripLatency = 1100;
-  constexpr double kL2BytesPerCycle = 58;  // into one processor
-  constexpr double kClusterLatency = 900;
+  constexpr double kL2BytesPerCycle = 66;  // into one processor
+  constexpr double kClusterLatency = 1400;
   // Clusters cannot use the processors that are left over in each of the GPU's clusters.
   const double per_processor =
       std::ceil(tiles * tactic.splits / (tactic.splits > 2 ? 0.91 * target.processors : target.processors));
@@ -224,7 +226,7 @@ double estimate_cycles(const WgmmaTactic& tactic, double tiles, double steps, co
                              : epilogue;
   const double joining = tactic.splits > 1 ? kClusterLatency + tactic.sum_bytes() / 32.0 : 0;
   // A block that takes most of the shared memory keeps the next kernel from starting early.
-  const double crowding = 2 * tactic.shared_bytes() > target.shared_bytes_per_processor ? 400 : 0;
+  const double crowding = 2 * tactic.shared_bytes() > target.shared_bytes_per_processor ? 250 : 0;
   return kStartLatency + crowding + per_processor * main + (per_processor - 1) * exposed + epilogue +
          std::ceil(per_processor / resident) * joining;
 }
