@@ -18,7 +18,7 @@ KEEPS_ITS_TYPE = "fp32_"  # the prefix of constants that stay fp32 in an fp16 mo
 
 # These give the same bits everywhere, so a comparison of their results cannot go either way.
 EXACT = {
-    *("Compress", "NonZero", "Range"),
+    *("Compress", "Equal", "NonZero", "Range"),
     *("Abs", "ArgMax", "ArgMin", "Cast", "Clip", "Concat", "DepthToSpace", "Expand", "Flatten", "Floor", "Gather"),
     *("GatherElements", "Greater", "Identity", "Max", "MaxPool", "Min", "Neg", "Pad", "ReduceMax", "ReduceMin", "Relu"),
     *("Reshape", "Shape", "Slice", "Split", "Squeeze", "Tile", "TopK", "Transpose", "Trilu", "Unsqueeze", "Where"),

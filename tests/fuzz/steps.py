@@ -324,6 +324,16 @@ def order(d, x):
     return values if d.chance() else d.GatherElements(d.input(x.shape), positions, axis=axis)
 
 
+@step(3)
+def find_peaks(d, x):
+    """Where the peak is may be in doubt, but every reader of x must see the same x."""
+    axis = any_axis(d, x)
+    if d.chance(0.3):
+        return d.GatherElements(x, d.ArgMax(x, axis=axis), axis=axis)
+    is_peak = d.Equal(x, d.ReduceMax(x, [axis]))
+    return d.ReduceMax(d.Where(is_peak, x, -1000.0), [axis])  # too large a filler to be compared itself
+
+
 # ---- Products
 
 

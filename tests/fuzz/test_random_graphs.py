@@ -1,7 +1,10 @@
 """Random graphs against the CPU provider. KILN_FUZZ_SEEDS=1000-2000, or one number, chooses other seeds."""
 
 import os
+import pickle
 import re
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -17,6 +20,13 @@ def seeds():
     return [pytest.param(seed, marks=[pytest.mark.full] if seed >= 70 else []) for seed in range(2000)]
 
 
+def fault_in_a_new_process(case):
+    program = "import pickle, sys; print(pickle.load(sys.stdin.buffer).failure() or '', end='')"
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, "-c", program], input=pickle.dumps(case), capture_output=True, env=environment, check=True)
+    return RuntimeError((done.stderr + done.stdout).decode()) if done.stdout else None
+
+
 @pytest.mark.parametrize("seed", seeds())
 def test_random_graph(seed, tmp_path, capfd):
     def failure_of(case):
@@ -27,11 +37,16 @@ def test_random_graph(seed, tmp_path, capfd):
 
     case = random_case(seed)
     if failure := failure_of(case):
-        case, failure = shrink(case, failure, failure_of)
+        # A kernel's fault spoils the CUDA context for the rest of the process.
+        is_fatal = re.search("CUDA_ERROR_(ILLEGAL|MISALIGNED|LAUNCH|ASSERT)", str(failure))
+        case, failure = shrink(case, *((RuntimeError(failure), fault_in_a_new_process) if is_fatal else (failure, failure_of)))
         onnx.save(case.model(case.is_half), tmp_path / "model.onnx")
         for run in range(RUNS):
             np.savez(tmp_path / f"feeds{run}.npz", **case.feeds(run, case.is_half))
-        pytest.fail(f"{str(failure)[:1000]}\nShrunk, and saved in {tmp_path}:\n{case.describe()}", pytrace=False)
+        report = f"Seed {seed}: {str(failure)[:1000]}\nShrunk, and saved in {tmp_path}:\n{case.describe()}"
+        if is_fatal:
+            pytest.exit(report, returncode=pytest.ExitCode.TESTS_FAILED)
+        pytest.fail(report, pytrace=False)
 
 
 def test_a_seed_always_gives_the_same_case():
