@@ -25,7 +25,10 @@ class OperandPacker {
 
   // A dense copy of the operand as [batch, row axis, inner axis], with the inner axis padded with zeros to `length`.
   Expr copy(const Expr& operand, const Shape& extents, int row_axis, int inner_axis, const Dim& length, DType type) {
-    const auto extent = [&](int axis) { return operand.uses_axis(axis) ? extents[axis] : 1; };
+    // An axis of at most one element leaves no trace in the operand, which may be out of range when there is none.
+    const auto extent = [&](int axis) {
+      return operand.uses_axis(axis) ? extents[axis] : is_constant(operand) ? 1 : min(extents[axis], 1);
+    };
     const Shape shape{extent(kBatchAxis), extent(row_axis), length};
     const ValueId packed = graph_.add_map(type, shape, [&](const Index& at) {
       Index axes(extents.size());

@@ -25,7 +25,7 @@ TACTICS = [
         "stages=2",
         "stages=4",
     ),
-    *("queries=128", "queries=64", "queries=16", "mma", "wgmma", "wgmma", "wgmma"),
+    *("queries=128", "queries=64", "queries=16", "mma", "wgmma", "wgmma", "halo"),
 ]
 
 

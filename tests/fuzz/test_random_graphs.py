@@ -23,7 +23,9 @@ def seeds():
 def fault_in_a_new_process(case):
     program = "import pickle, sys; print(pickle.load(sys.stdin.buffer).failure() or '', end='')"
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run([sys.executable, "-c", program], input=pickle.dumps(case), capture_output=True, env=environment, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", program], input=pickle.dumps(case), capture_output=True, env=environment, check=True
+    )
     return RuntimeError((done.stderr + done.stdout).decode()) if done.stdout else None
 
 
@@ -39,7 +41,9 @@ def test_random_graph(seed, tmp_path, capfd):
     if failure := failure_of(case):
         # A kernel's fault spoils the CUDA context for the rest of the process.
         is_fatal = re.search("CUDA_ERROR_(ILLEGAL|MISALIGNED|LAUNCH|ASSERT)", str(failure))
-        case, failure = shrink(case, *((RuntimeError(failure), fault_in_a_new_process) if is_fatal else (failure, failure_of)))
+        case, failure = shrink(
+            case, *((RuntimeError(failure), fault_in_a_new_process) if is_fatal else (failure, failure_of))
+        )
         onnx.save(case.model(case.is_half), tmp_path / "model.onnx")
         for run in range(RUNS):
             np.savez(tmp_path / f"feeds{run}.npz", **case.feeds(run, case.is_half))

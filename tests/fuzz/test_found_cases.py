@@ -1,0 +1,22 @@
+"""What random graphs once found, at its smallest."""
+
+import numpy as np
+import pytest
+from support.compare import check, random
+from support.graphs import Graph
+
+
+@pytest.mark.parametrize("specialize", ["none", "eager"])
+def test_a_product_whose_only_row_is_dropped(specialize):
+    graph = Graph()
+    rows = graph.Compress(graph.input("x", np.float32, [1, 1, 13]), graph.input("keep", np.bool_, [1]), axis=0)
+    model = graph.model(graph.MatMul(rows, random((13, 12))))
+    feeds = [{"x": random((1, 1, 13)), "keep": np.array([keep])} for keep in (True, False)]
+    check(model, *feeds, kiln_specialize=specialize, kiln_fusion="0")
+
+
+@pytest.mark.parametrize("op_type", ["Tanh", "Erf", "Gelu"])
+def test_the_fast_tanh_assembles_for_every_target(op_type, target_sm):
+    graph = Graph()
+    model = graph.model(graph.node(op_type, graph.input("x", np.float16, [40])))
+    check(model, {"x": random((40,), np.float16)}, nv_target_sm=target_sm)
