@@ -2,6 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
+
 from support.compare import assert_outputs_close, check, random
 from support.graphs import Graph
 from support.sessions import cpu_session, kiln_session, run
@@ -116,7 +117,9 @@ def test_sixteen_bits(dtype):
 
 
 @every_kind
-@pytest.mark.parametrize("dtype, units, batch", [(np.float16, 264, 33), (ml_dtypes.bfloat16, 256, 32), (np.float32, 520, 9)])
+@pytest.mark.parametrize(
+    "dtype, units, batch", [(np.float16, 264, 33), (ml_dtypes.bfloat16, 256, 32), (np.float32, 520, 9)]
+)
 def test_tensor_cores(op_type, attributes, dtype, units, batch):
     check_on_tensor_cores(op_type, dtype, units, batch, {}, **attributes)
 

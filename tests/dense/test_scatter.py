@@ -1,6 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+
 from support.compare import check, random
 from support.graphs import Graph, single_node
 from support.sessions import kiln_session

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+
 from support.compare import check, random
 from support.graphs import single_node
 from support.sessions import kiln_session

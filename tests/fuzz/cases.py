@@ -6,6 +6,7 @@ import numpy as np
 from drafting import KEEPS_ITS_TYPE, RUNS, TOLERANCE, Draft, make_model
 from onnx import TensorProto, helper, numpy_helper
 from steps import STEPS
+
 from support import device
 from support.compare import assert_outputs_close
 from support.graphs import onnx_type
@@ -87,7 +88,8 @@ class Case:
 
     def describe(self):
         shapes = {x.name: [array.shape for array in self.values[x.name]] for x in self.inputs}
-        return f"{self.options}\n{shapes}\n{helper.printable_graph(self.model(self.is_half).graph)}\n{self._small_constants()}"
+        graph = helper.printable_graph(self.model(self.is_half).graph)
+        return f"{self.options}\n{shapes}\n{graph}\n{self._small_constants()}"
 
     def _small_constants(self):
         arrays = {x.name: numpy_helper.to_array(x) for x in self.initializers}

@@ -1,10 +1,11 @@
-"""A random model while it grows. Each node is run as it is added, which gives its shapes and tells whether it is valid."""
+"""A random model while it grows. Each node is run as it is added, which gives its shapes and tests its validity."""
 
 import dataclasses
 
 import numpy as np
 import onnxruntime as ort
 from onnx import helper, numpy_helper
+
 from support.graphs import onnx_type
 from support.sessions import cpu_session
 

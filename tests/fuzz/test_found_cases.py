@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto
+
 from support.compare import check, random
 from support.graphs import Graph
+from support.sessions import kiln_session
 
 
 @pytest.mark.parametrize("specialize", ["none", "eager"])
@@ -20,3 +23,13 @@ def test_the_fast_tanh_assembles_for_every_target(op_type, target_sm):
     graph = Graph()
     model = graph.model(graph.node(op_type, graph.input("x", np.float16, [40])))
     check(model, {"x": random((40,), np.float16)}, nv_target_sm=target_sm)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_maximum_equals_one_of_its_elements(axis):
+    graph = Graph()
+    x = graph.input("x", np.float16, [16, 40])
+    y = graph.Mul(x, graph.Sigmoid(x))
+    peaks = graph.Cast(graph.Equal(y, graph.ReduceMax(y, [axis])), to=TensorProto.FLOAT16)
+    (found,) = kiln_session(graph.model(peaks)).run(None, {"x": random((16, 40), np.float16)})
+    assert found.any(axis).all()

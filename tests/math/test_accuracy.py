@@ -8,6 +8,7 @@ import ml_dtypes
 import mpmath
 import numpy as np
 import pytest
+
 from support.graphs import Graph, single_node
 from support.sessions import kiln_session, run
 
