@@ -1,5 +1,6 @@
 #include "cuda/context.hpp"
 
+#include <functional>
 #include <map>
 #include <mutex>
 
@@ -11,32 +12,38 @@ namespace {
 
 struct Registry {
   std::mutex mutex;
-  std::map<CUcontext, std::weak_ptr<GpuContext>> contexts;
+  std::map<std::pair<int, CUcontext>, std::weak_ptr<GpuContext>> contexts;
 };
 
-// With `retained`, takes over one reference to the primary context.
-std::shared_ptr<GpuContext> share(const Device& device, CUcontext handle, bool retained) {
+// A null handle stands for the primary context. `start` is called on an object that is new.
+std::shared_ptr<GpuContext> share(const Device& device, CUcontext handle,
+                                  const std::function<void(GpuContext&)>& start = {}) {
   static Registry registry;
-  auto made = std::make_shared<GpuContext>(device, handle, retained);
   const std::lock_guard lock(registry.mutex);
   std::erase_if(registry.contexts, [](const auto& entry) { return entry.second.expired(); });
-  std::weak_ptr<GpuContext>& known = registry.contexts[handle];
+  std::weak_ptr<GpuContext>& known = registry.contexts[{device.ordinal, handle}];
   if (auto existing = known.lock()) return existing;
+  auto made = std::make_shared<GpuContext>(device, handle);
+  if (start) start(*made);
   known = made;
   return made;
+}
+
+bool primary_exists(const Device& device) {
+  unsigned flags = 0;
+  int active = 0;
+  const auto get_state = driver().cuDevicePrimaryCtxGetState;
+  return get_state && get_state(device.handle, &flags, &active) == CUDA_SUCCESS && active != 0;
 }
 
 // The app may release a primary context before Kiln is done with it, so Kiln takes its own reference. Asking for one
 // that is not active would create it.
 std::shared_ptr<GpuContext> adopt(const Device& device, CUcontext handle) {
-  unsigned flags = 0;
-  int active = 0;
-  const auto get_state = driver().cuDevicePrimaryCtxGetState;
-  if (get_state && get_state(device.handle, &flags, &active) == CUDA_SUCCESS && active != 0) {
+  if (primary_exists(device)) {
     std::shared_ptr<GpuContext> primary = GpuContext::primary(device);
     if (primary->handle() == handle) return primary;
   }
-  return share(device, handle, false);
+  return share(device, handle);
 }
 
 CUdevice device_of(CUcontext context) {
@@ -49,9 +56,28 @@ CUdevice device_of(CUcontext context) {
 }  // namespace
 
 std::shared_ptr<GpuContext> GpuContext::primary(const Device& device) {
-  CUcontext handle = nullptr;
-  KILN_CUDA(cuDevicePrimaryCtxRetain, &handle, device.handle);
-  return share(device, handle, true);
+  return share(device, nullptr, [](GpuContext& context) {
+    if (primary_exists(context.device_)) {
+      context.retain_primary();
+      return;
+    }
+    context.creator_ = std::thread([&context] {
+      try {
+        context.retain_primary();
+      } catch (...) {  // NOLINT(bugprone-empty-catch): whoever needs the handle tries again and gets the error
+      }
+    });
+  });
+}
+
+CUcontext GpuContext::retain_primary() const {
+  const std::lock_guard lock(retaining_);
+  if (!is_ready()) {
+    CUcontext handle = nullptr;
+    KILN_CUDA(cuDevicePrimaryCtxRetain, &handle, device_.handle);
+    handle_.store(handle, std::memory_order_release);
+  }
+  return handle_;
 }
 
 std::shared_ptr<GpuContext> GpuContext::bind(const Device& device, CUstream user_stream) {
@@ -71,7 +97,8 @@ std::shared_ptr<GpuContext> GpuContext::bind(const Device& device, CUstream user
 }
 
 GpuContext::~GpuContext() {
-  if (retained_) driver().cuDevicePrimaryCtxRelease(device_.handle);
+  if (creator_.joinable()) creator_.join();
+  if (is_primary_ && is_ready()) driver().cuDevicePrimaryCtxRelease(device_.handle);
 }
 
 ContextScope::ContextScope(CUcontext context) {

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
+#include <mutex>
+#include <thread>
 
 #include "cuda/device.hpp"
 #include "cuda/driver.hpp"
@@ -13,22 +16,29 @@ class GpuContext {
   // The context of `user_stream` if there is one, else the thread's current one if that is on `device`, else the
   // device's primary context. Throws if the stream is on another device.
   static std::shared_ptr<GpuContext> bind(const Device& device, CUstream user_stream = nullptr);
+  // Creating a context takes a third of a second, so one that does not exist yet is made in the background.
   static std::shared_ptr<GpuContext> primary(const Device& device);
 
-  GpuContext(const Device& device, CUcontext handle, bool retained)
-      : device_(device), handle_(handle), retained_(retained) {}
+  // Kiln keeps a primary context alive, for which `handle` is null; any other is its maker's to keep.
+  GpuContext(const Device& device, CUcontext handle) : device_(device), is_primary_(!handle), handle_(handle) {}
   ~GpuContext();
   GpuContext(const GpuContext&) = delete;
   GpuContext& operator=(const GpuContext&) = delete;
 
-  CUcontext handle() const { return handle_; }
+  bool is_ready() const { return handle_.load(std::memory_order_acquire) != nullptr; }
+  // Waits until the context exists, and throws if it cannot be made.
+  CUcontext handle() const { return is_ready() ? handle_.load(std::memory_order_relaxed) : retain_primary(); }
   const Device& device() const { return device_; }
-  bool is_primary() const { return retained_; }
+  bool is_primary() const { return is_primary_; }
 
  private:
+  CUcontext retain_primary() const;
+
   const Device& device_;
-  CUcontext handle_;
-  bool retained_;  // Kiln keeps a primary context alive; any other is its maker's to keep
+  bool is_primary_;
+  mutable std::atomic<CUcontext> handle_;
+  mutable std::mutex retaining_;
+  std::thread creator_;
 };
 
 // Makes a context current, and gives the thread its own back at the end.

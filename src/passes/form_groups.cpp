@@ -184,7 +184,7 @@ class Grouper {
     return {axes.begin() + graph_[node.outputs[0]].rank(), axes.end()};
   }
 
-  // Two reductions that walk memory alike share a launch, and what both read is read once.
+  // Two reductions that walk alike over what one kernel made share a launch, and what both read is read once.
   bool join_sibling(Group& group, const Node& node) const {
     const auto* reduce = std::get_if<Reduce>(&node.primitive);
     if (!reduce || group.kind != Group::Kind::Rows || group.stores.size() >= kMostStores) return false;
@@ -196,6 +196,8 @@ class Grouper {
         reduce->extents != std::get<Reduce>(first.primitive).extents) {
       return false;
     }
+    const int source = group_of_[load->id()];
+    if (load->id() != first_load->id() && (source < 0 || source != group_of_[first_load->id()])) return false;
     const Index loops = axes_of(group.extents);
     const Index axes = ReduceLoops(graph_, first, typical_).axes_at(loops[0], loops[1]);
     const std::optional<Expr> body = forward(group, reduce->body, axes, false);

@@ -9,12 +9,13 @@ namespace kiln {
 
 class Engine::Implementation {
  public:
-  Implementation(const Model& model, const std::shared_ptr<GpuContext>& context, EngineOptions options)
+  Implementation(const Model& model, const std::shared_ptr<GpuContext>& context, EngineOptions options,
+                 std::optional<Prepared> first)
       : services(context, std::move(options)),
         trace(services.options.profile_file.empty() ? nullptr : Trace::open(services.options.profile_file)),
         profiling(trace != nullptr),
         executions(services),
-        variants(model, services) {}
+        variants(model, services, std::move(first)) {}
 
   ~Implementation() {
     services.background.stop();
@@ -43,9 +44,10 @@ class Engine::Implementation {
 
 Engine::Engine(const Model& model, std::shared_ptr<GpuContext> context, EngineOptions options) {
   const Stopwatch watch;
+  std::optional<Prepared> first = context->is_ready() ? std::nullopt : prepare_ahead(model, context->device(), options);
   const ContextScope scope(*context);
   const RelaxedCaptureScope relaxed;
-  implementation_ = std::make_unique<Implementation>(model, context, std::move(options));
+  implementation_ = std::make_unique<Implementation>(model, context, std::move(options), std::move(first));
   implementation_->creation_ms = watch.milliseconds();
   const EngineStatistics made = statistics();
   implementation_->services.logger().log(

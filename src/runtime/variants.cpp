@@ -72,22 +72,43 @@ void describe(Variant& variant) {
   }
 }
 
+std::optional<Assumptions> declared_ranks(const Model& model) {
+  Assumptions declared;
+  for (const ModelValue& input : model.inputs) {
+    if (!input.shape) return std::nullopt;
+    declared.input_ranks.push_back(static_cast<int>(input.shape->size()));
+  }
+  return declared;
+}
+
 }  // namespace
 
-Variant::Variant(const Model& model, Assumptions assumed, Services& services, const std::string& label)
+std::optional<Prepared> prepare_ahead(const Model& model, const Device& device, const EngineOptions& options) {
+  const std::optional<Assumptions> declared = declared_ranks(model);
+  // A dump is named by the engine, which does not exist yet.
+  if (!declared || !options.dump_folder.empty()) return std::nullopt;
+  Graph graph = lower(model, *declared);
+  if (graph.open_question) return std::nullopt;
+  return prepare(std::move(graph), limited_target(device, options.target_sm, options.max_shared_bytes),
+                 {options.precision, options.fuse});
+}
+
+Variant::Variant(const Model& model, Assumptions assumed, Services& services, const std::string& label,
+                 std::optional<Prepared> prepared)
     : assumptions(std::move(assumed)) {
   const Stopwatch watch;
-  graph = lower(model, assumptions);
-  KILN_ASSERT(graph.guards.size() == assumptions.answers.size());
-  if (graph.open_question && find_checkpoints(graph, {}).front().answers_question) {
-    graph.values.clear();
-    graph.nodes.clear();
-    describe(*this);
-    return;
+  if (!prepared) {
+    graph = lower(model, assumptions);
+    KILN_ASSERT(graph.guards.size() == assumptions.answers.size());
+    if (graph.open_question && find_checkpoints(graph, {}).front().answers_question) {
+      graph.values.clear();
+      graph.nodes.clear();
+      describe(*this);
+      return;
+    }
+    prepared = prepare(std::move(graph), services.target, services.compile_options(label + "prepare"));
   }
-  const double lowered_ms = watch.milliseconds();
-  Prepared prepared = prepare(std::move(graph), services.target, services.compile_options(label + "prepare"));
-  graph = std::move(prepared.graph);
+  graph = std::move(prepared->graph);
   describe(*this);
   const double prepared_ms = watch.milliseconds();
 
@@ -104,13 +125,12 @@ Variant::Variant(const Model& model, Assumptions assumed, Services& services, co
   double weights_ms = 0;
   parallel_for(2, threads, [&](size_t job) {
     if (job == 1) return plans->start(std::max(threads - 1, 1), typical);
-    weights = load_weights(std::move(prepared), services, weight_threads, label + "recipes");
+    weights = load_weights(std::move(*prepared), services, weight_threads, label + "recipes");
     weights_ms = watch.milliseconds();
   });
-  services.logger().log(Severity::Info,
-                        "Lowered the model after {:.0f} ms, prepared it after {:.0f}, had its weights after {:.0f} and "
-                        "its kernels after {:.0f}.",
-                        lowered_ms, prepared_ms, weights_ms, watch.milliseconds());
+  services.logger().log(
+      Severity::Info, "Prepared the graph after {:.0f} ms, had its weights after {:.0f} and its kernels after {:.0f}.",
+      prepared_ms, weights_ms, watch.milliseconds());
 
   if (input_symbols.empty() && expected_shapes.empty() && services.options.specialize == Specialize::Eager) {
     bind({}, 0, expected_shapes.emplace_back());
@@ -125,14 +145,11 @@ void Variant::bind(std::span<const int64_t> key, int64_t run_number, std::vector
   derive_symbols(graph, start, symbols);
 }
 
-Variants::Variants(const Model& model, Services& services) : services_(services), read_on_host_(model.inputs.size()) {
+Variants::Variants(const Model& model, Services& services, std::optional<Prepared> first)
+    : services_(services), read_on_host_(model.inputs.size()) {
   const std::jthread waking = wake_driver_compiler(services);
-  Assumptions declared;
-  for (const ModelValue& input : model.inputs) {
-    if (input.shape) declared.input_ranks.push_back(static_cast<int>(input.shape->size()));
-  }
-  const bool ranks_known = declared.input_ranks.size() == model.inputs.size();
-  if (ranks_known && !add(model, declared).graph.open_question) {
+  const std::optional<Assumptions> declared = declared_ranks(model);
+  if (declared && !add(model, *declared, std::move(first)).graph.open_question) {
     model_ = {model.name, model.inputs, model.outputs};
   } else {
     model_ = owning_copy(model);
@@ -170,10 +187,11 @@ void Variants::tune_waiting_plans() {
   }
 }
 
-Variant& Variants::add(const Model& model, const Assumptions& assumptions) {
+Variant& Variants::add(const Model& model, const Assumptions& assumptions, std::optional<Prepared> prepared) {
   const std::string label = variants_.empty() ? "" : format("variant{}.", variants_.size() + 1);
   variants_.reserve(variants_.size() + 1);
-  Variant& variant = *variants_.emplace_back(std::make_unique<Variant>(model, assumptions, services_, label));
+  Variant& variant =
+      *variants_.emplace_back(std::make_unique<Variant>(model, assumptions, services_, label, std::move(prepared)));
   for (const Symbol& symbol : variant.graph.symbols) {
     if (symbol.kind == Symbol::Kind::InputElement) read_on_host_[symbol.input] = true;
   }

@@ -6,15 +6,20 @@
 #include <span>
 #include <vector>
 
+#include "cuda/device.hpp"
 #include "model/model.hpp"
 #include "ops/lower.hpp"
 #include "runtime/plan_set.hpp"
 
 namespace kiln {
 
+// The graph passes for a model's first variant, which need no context. Nothing if its structure depends on a run.
+std::optional<Prepared> prepare_ahead(const Model& model, const Device& device, const EngineOptions& options);
+
 // The model as lowered under one set of assumptions, with its weights and plans.
 struct Variant {
-  Variant(const Model& model, Assumptions assumed, Services& services, const std::string& label);
+  Variant(const Model& model, Assumptions assumed, Services& services, const std::string& label,
+          std::optional<Prepared> prepared);
 
   // The symbols that are known before anything runs, given the values of `input_symbols`. The others are zero.
   void bind(std::span<const int64_t> key, int64_t run_number, std::vector<int64_t>& symbols) const;
@@ -32,7 +37,7 @@ struct Variant {
 // The decision tree of a model's variants, which grows on need. Most models have just one.
 class Variants {
  public:
-  Variants(const Model& model, Services& services);
+  Variants(const Model& model, Services& services, std::optional<Prepared> first);
 
   const std::vector<ModelValue>& inputs() const { return model_.inputs; }
   size_t output_count() const { return model_.outputs.size(); }
@@ -46,7 +51,7 @@ class Variants {
   void tune_waiting_plans();
 
  private:
-  Variant& add(const Model& model, const Assumptions& assumptions);
+  Variant& add(const Model& model, const Assumptions& assumptions, std::optional<Prepared> prepared = {});
 
   Services& services_;
   Model model_;  // with its nodes and initializers only if more variants may be needed
