@@ -178,7 +178,9 @@ Value rsqrt(const Value& x, Accuracy accuracy) {
   const Value tiny = x < f(0x1p-512);
   const Value scaled = select(tiny, x * f(0x1p256), x);
   const Value root = reciprocal_root(scaled);
-  return select(root == root, select(tiny, root * f(0x1p128), root), instruction("rsqrt.approx.ftz", {scaled}));
+  // The approximation reads only the high word, so it takes some NaNs for infinity.
+  const Value special = select(x == x, instruction("rsqrt.approx.ftz", {scaled}), x);
+  return select(root == root, select(tiny, root * f(0x1p128), root), special);
 }
 
 Value fmod(const Value& a, const Value& b) {

@@ -37,12 +37,19 @@ std::string compile_ptx(const Kernel& kernel) {
   return {static_cast<const char*>(cubin), bytes};
 }
 
+// Loading holds a lock of the driver's that launches need too. One at a time, a run waits for one load at most.
+CUresult load_cubin(CUmodule& module, const std::string& cubin) {
+  static std::mutex one_at_a_time;
+  const std::lock_guard lock(one_at_a_time);
+  return driver().cuModuleLoadData(&module, cubin.data());
+}
+
 Module load_module(const Kernel& kernel, Services& services) {
   const Fingerprint key = services.driver_key.then(kernel.key);
   CUcontext context = services.context().handle();
   CUmodule module = nullptr;
   const std::optional<std::string> cached = services.cache.load(key);
-  if (cached && driver().cuModuleLoadData(&module, cached->data()) == CUDA_SUCCESS) {
+  if (cached && load_cubin(module, *cached) == CUDA_SUCCESS) {
     ++services.counters.kernel_cache_hits;
     return {context, module};
   }
@@ -51,7 +58,7 @@ Module load_module(const Kernel& kernel, Services& services) {
   ++services.counters.kernels_compiled;
   services.counters.compiling_us += watch.microseconds();
   services.cache.store(key, cubin);
-  KILN_CUDA(cuModuleLoadData, &module, cubin.data());
+  check_driver(load_cubin(module, cubin), "cuModuleLoadData");
   return {context, module};
 }
 

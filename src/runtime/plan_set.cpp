@@ -63,7 +63,7 @@ void PlanSet::start(int threads, std::span<const int64_t> typical_symbols) {
 
 void PlanSet::anticipate(std::span<const std::vector<int64_t>> shapes) {
   for (size_t number = 1; number < entries_.size(); ++number) {
-    services_.background.post([this, entry = entries_[number]] { restore(*entry, services_.options.compile_threads); });
+    services_.background.post([this, entry = entries_[number]] { restore(*entry, services_.planning_threads()); });
   }
   for (const std::vector<int64_t>& symbols : shapes) specialize(symbols, false, false);
 }
@@ -189,7 +189,7 @@ void PlanSet::try_to_make(Entry& entry, bool may_tune) {
 
 void PlanSet::make(Entry& entry, bool may_tune) {
   const Stopwatch watch;
-  const int threads = services_.options.compile_threads;
+  const int threads = services_.planning_threads();
   const bool tunes = may_tune && services_.options.tune;
   Specialty specialty = entry.specialty;  // only the thread that makes an entry changes it
   specialty.lanes = default_lanes();

@@ -66,6 +66,10 @@ struct Services {
 
   const GpuContext& context() const { return *shared->context; }
   const Logger& logger() const { return options.logger; }
+  // For plans after the first. Where no run waits for them, half the threads stay out of the app's way.
+  int planning_threads() const {
+    return options.specialize == Specialize::Lazy ? (options.compile_threads + 1) / 2 : options.compile_threads;
+  }
   bool may_create_streams() const { return !options.user_stream || options.user_aux_streams.empty(); }
 
   // With a label, and a dump folder, the compiler's dumps are written under names that start with it.

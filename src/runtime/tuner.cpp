@@ -84,7 +84,7 @@ class Tuner {
       ranks = std::max(ranks, std::min(problem.step->tactic_count, services_.options.tuning_candidates));
     }
     std::mutex mutex;
-    parallel_for(ranks - 1, services_.options.compile_threads, [&](size_t job) {
+    parallel_for(ranks - 1, services_.planning_threads(), [&](size_t job) {
       Facts facts = task_.facts;
       facts.tactic_rank = static_cast<int>(job) + 1;
       const std::optional<Plan> plan = try_to_compile(facts);
@@ -114,7 +114,7 @@ class Tuner {
     for (Problem& problem : problems_) {
       for (Candidate& candidate : problem.candidates) all.push_back(&candidate);
     }
-    parallel_for(all.size(), services_.options.compile_threads, [&](size_t number) {
+    parallel_for(all.size(), services_.planning_threads(), [&](size_t number) {
       Candidate& candidate = *all[number];
       try {
         std::vector<KernelPtr> kernels = services_.shared->kernels.load(candidate.plan.kernels, services_, 1);

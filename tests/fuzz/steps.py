@@ -9,6 +9,8 @@ import numpy as np
 from drafting import KEEPS_ITS_TYPE, require
 from onnx import TensorProto
 
+from support.examples import ort_release
+
 STEPS = []
 
 
@@ -263,11 +265,16 @@ def rotate(d, x):
 # ---- Reductions and norms
 
 
+def reduced_axes(x, axes):
+    """The CPU provider of 1.30 gives the wrong shape for a negative axis of an empty tensor."""
+    return axes if ort_release() >= 32 else [axis % x.rank for axis in axes]
+
+
 @step(4)
 def reduce(d, x):
     name = d.choose(["ReduceSum", "ReduceMean", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2"])
     keeps = d.chance(0.7)
-    y = d.node(name, x, some_axes(d, x)[: d.choose([1, 1, 2, 5])], keepdims=int(keeps))
+    y = d.node(name, x, reduced_axes(x, some_axes(d, x)[: d.choose([1, 1, 2, 5])]), keepdims=int(keeps))
     return d.node(d.choose(["Sub", "Mul"]), x, y) if keeps and d.chance() else y
 
 
@@ -327,7 +334,7 @@ def order(d, x):
 @step(3)
 def find_peaks(d, x):
     """Where the peak is may be in doubt, but every reader of x must see the same x."""
-    axis = any_axis(d, x)
+    (axis,) = reduced_axes(x, [any_axis(d, x)])
     if d.chance(0.3):
         return d.GatherElements(x, d.ArgMax(x, axis=axis), axis=axis)
     is_peak = d.Equal(x, d.ReduceMax(x, [axis]))

@@ -1,6 +1,7 @@
 """Dumps the PTX of every kernel family for the GPU that this process sees, without running any of it."""
 
 import numpy as np
+
 from support import Graph, kiln_session, random, single_node
 
 

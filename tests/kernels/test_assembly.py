@@ -4,6 +4,7 @@ import re
 import subprocess
 
 import pytest
+
 from support import run_python
 
 TILE_KERNELS = {"matmul", "conv", "attention"}

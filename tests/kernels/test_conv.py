@@ -2,6 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from references import conv
+
 from support import Graph, random
 from support.plans import check_plan, kernels
 

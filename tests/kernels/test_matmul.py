@@ -1,6 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+
 from support import Graph, random, single_node
 from support.plans import check_plan, kernels
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from references import normalize, softmax
+
 from support import Graph, random, single_node
 from support.plans import check_plan, kernels
 

@@ -1,6 +1,9 @@
 """Published models with their real weights, in one partition, at several shapes from one session."""
 
+import copy
+
 import numpy as np
+import onnx
 import pytest
 
 import onnxruntime_ep_kiln as kiln
@@ -31,6 +34,28 @@ def open_sessions(name, dtype, options):
     return session, cpu_session(with_floats_as(model, np.float32))
 
 
+def with_products_rounded(model):
+    """The fp32 model, with the operands of each matrix product rounded to 10 bits."""
+    rounded = with_floats_as(model, np.float32)
+    nodes = []
+    for node in copy.deepcopy(list(rounded.graph.node)):
+        for position, name in enumerate(node.input if node.op_type == "MatMul" else []):
+            narrow, node.input[position] = (f"{node.output[0]}_{position}_{width}" for width in ("narrow", "wide"))
+            nodes.append(onnx.helper.make_node("Cast", [name], [narrow], to=onnx.TensorProto.FLOAT16))
+            nodes.append(onnx.helper.make_node("Cast", [narrow], [node.input[position]], to=onnx.TensorProto.FLOAT))
+        nodes.append(node)
+    del rounded.graph.node[:]
+    rounded.graph.node.extend(nodes)
+    return rounded
+
+
+def assert_hidden_states_close(actual, expected, emulated, tolerance, label):
+    """In a few of MiniLM's channels large terms cancel: on the CPU alone, rounding moves channel 99 up to 17 times as
+    far as the median one. So each channel is also allowed three times what that rounding does to it."""
+    allowance = 3 * np.abs(emulated - expected).max(axis=(0, 1))
+    assert_close(actual - np.clip(actual - expected, -allowance, allowance), expected, tolerance, label)
+
+
 def sentences(batch, length):
     """Ordinary word pieces between the start and end marks. Every sentence but the first is padded."""
     lengths = np.linspace(length, min(length, 3), batch).astype(np.int64)
@@ -55,6 +80,8 @@ def unit_embeddings(hidden, mask):
 @pytest.mark.parametrize(("dtype", "options", "tolerance"), MODES)
 def test_minilm_embeds_as_the_cpu_does(dtype, options, tolerance):
     session, oracle = open_sessions("minilm", dtype, options)
+    is_exact = options.get("kiln_precision") == "strict"
+    emulator = oracle if is_exact else cpu_session(with_products_rounded(published("minilm", dtype)))
     shapes = [(1, 7), (3, 5)] if is_simulated() else [(1, 7), (1, 128), (3, 33), (32, 64), (2, 512), (1, 1), (1, 7)]
     for shape in shapes:
         feeds = sentences(*shape)
@@ -62,7 +89,7 @@ def test_minilm_embeds_as_the_cpu_does(dtype, options, tolerance):
         mask = feeds["attention_mask"]
         cosines = (unit_embeddings(actual, mask) * unit_embeddings(expected, mask)).sum(axis=1)
         assert cosines.min() >= 0.999, shape
-        assert_close(actual, expected, tolerance, f"hidden states at {shape}")
+        assert_hidden_states_close(actual, expected, emulator.run(None, feeds)[0], tolerance, f"at {shape}")
 
 
 @pytest.mark.parametrize(("dtype", "options", "tolerance"), MODES)
@@ -82,12 +109,14 @@ def test_resnet18_classifies_as_the_cpu_does(dtype, options, tolerance):
 @pytest.mark.gpu
 def test_shapes_that_never_repeat_compile_nothing():
     session, oracle = open_sessions("minilm", np.float16, {"kiln_specialize": "none"})
+    emulator = cpu_session(with_products_rounded(published("minilm", np.float16)))
     session.run(None, sentences(1, 2))
     before = kiln.statistics(session)[0]
     for step in range(200):
         feeds = sentences(1 + step % 3, 3 + step)
         (actual,) = session.run(None, feeds)
         if step % 20 == 0:
-            assert_close(actual, oracle.run(None, feeds)[0], 2e-2)
+            expected, emulated = oracle.run(None, feeds)[0], emulator.run(None, feeds)[0]
+            assert_hidden_states_close(actual, expected, emulated, 2e-2, f"at step {step}")
     after = kiln.statistics(session)[0]
     assert [after[key] - before[key] for key in ("plans_compiled", "kernels_compiled", "runs")] == [0, 0, 200]

@@ -104,7 +104,7 @@ def test_only_a_right_output_is_timed(tmp_path, offset):
     task = kiln.Task("matmul", tmp_path / "model.onnx", tmp_path / "data.npz", 0.01)
     matmul(4, 8, 16).save(task.model, {"w": w}, expected.shape)
     np.savez(task.data, x=x, expected=expected)
-    options = argparse.Namespace(results=tmp_path, timeout=60, cpu=True, alone=False, profile=False)
+    options = argparse.Namespace(results=tmp_path, timeout=60, cpu=True, alone=False, profile=False, dump=False)
     result = kiln.measure(task, Variant("cpu"), options)
     if offset:
         assert result.milliseconds is None and "wrong output" in result.failure

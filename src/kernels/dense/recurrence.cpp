@@ -47,7 +47,8 @@ class RecurrenceKernel {
       : recurrence_(recurrence), job_(job), control_(control), writer_(job.context) {}
 
   void generate() {
-    const Shape tiles{directions_, ceil_div(batch_, product_->tile_sequences()), ceil_div(Dim(units_), product_->tile_units())};
+    const Shape tiles{directions_, ceil_div(batch_, product_->tile_sequences()),
+                      ceil_div(Dim(units_), product_->tile_units())};
     const Dim pieces = steps_ * phases_ * product(tiles);
     start_kernel();
     ptx::do_while([&] {
@@ -63,7 +64,9 @@ class RecurrenceKernel {
     });
     // Blocks beyond one phase's fetch ahead for the next, but not at the price of sharing a processor.
     const Dim blocks = min(2 * product(tiles), job_.processors() * (1 + is_above(product(tiles), job_.processors())));
-    writer_.launch("recurrence", {.grid = {min(blocks, pieces), 1, 1}, .threads = kThreads, .shared_bytes = std::max(product_->shared_bytes(), 8)});
+    writer_.launch("recurrence", {.grid = {min(blocks, pieces), 1, 1},
+                                  .threads = kThreads,
+                                  .shared_bytes = std::max(product_->shared_bytes(), 8)});
   }
 
  private:
@@ -111,9 +114,11 @@ class RecurrenceKernel {
     };
     cell.is_active = step_ < widen(fetch(kLengths, cell.sequence));
 
-    const auto parameters = static_cast<int>(job_.node.inputs.size() > kParameters ? job_.input(kParameters).shape[0].constant() : 0);
+    const auto parameters =
+        static_cast<int>(job_.node.inputs.size() > kParameters ? job_.input(kParameters).shape[0].constant() : 0);
     cell.inputs.resize(numbers_.parameter(parameters));
-    const ptx::Value first_gate = ((step_ * writer_.size(batch_) + cell.sequence) * directions_ + direction_) * numbers_.gates;
+    const ptx::Value first_gate =
+        ((step_ * writer_.size(batch_) + cell.sequence) * directions_ + direction_) * numbers_.gates;
     for (int gate = phase.first_gate; gate < phase.end_gate; ++gate) {
       cell.inputs[numbers_.drive(gate)] = fetch(kDrive, (first_gate + gate) * units_ + cell.unit);
     }
@@ -133,8 +138,8 @@ class RecurrenceKernel {
     }
     if (!ends_step) return;
     const DType type = job_.output(0).type;
-    ptx::store(writer_.writes(job_.output_buffer(0)).element(number_of(step_, cell.sequence, cell.unit), size_of(type)), type,
-               select(cell.is_active, evaluate(next[0]), 0), cell.exists);
+    ptx::store(writer_.writes(job_.output_buffer(0)).element(number_of(step_, cell.sequence, cell.unit), size_of(type)),
+               type, select(cell.is_active, evaluate(next[0]), 0), cell.exists);
   }
 
   void run_phase(int number, const ptx::Value& earlier_pieces) {
@@ -145,7 +150,8 @@ class RecurrenceKernel {
         phase.end_gate - phase.first_gate, units_ - first_unit_, writer_.size(batch_) - first_sequence_};
     product_->fetch(tile);
     std::vector<Cell> cells;
-    for (const RecurrentProduct::Cell& in_tile : product_->cells(writer_.index_type())) cells.push_back(fetch_cell(phase, in_tile));
+    for (const RecurrentProduct::Cell& in_tile : product_->cells(writer_.index_type()))
+      cells.push_back(fetch_cell(phase, in_tile));
 
     wait_for_progress(progress(), earlier_pieces, ptx::shared_memory());
     const ptx::Address states = states_at(round_, round_ == 0, writer_.reads(job_.input_buffer(kInitial)));
@@ -157,7 +163,8 @@ class RecurrenceKernel {
     const std::vector<ptx::Values> products =
         product_->multiply(tile, states.element(number_of(phase.source, first_sequence_, 0), size_of(type_)));
     for (size_t n = 0; n < cells.size(); ++n) {
-      for (int gate = 0; gate < tile.gates; ++gate) cells[n].inputs[numbers_.product(phase.first_gate + gate)] = products[gate][n];
+      for (int gate = 0; gate < tile.gates; ++gate)
+        cells[n].inputs[numbers_.product(phase.first_gate + gate)] = products[gate][n];
     }
     for (int direction = 0; direction < directions_; ++direction) {
       ptx::if_then(direction_ == direction, [&] {
@@ -180,7 +187,8 @@ class RecurrenceKernel {
   int units_ = static_cast<int>(job_.input(kDrive).shape[4].constant());
   Dim state_count_ = product(job_.input(kInitial).shape);
   BufferId states_ = job_.context.add_scratch(2 * state_count_ * size_of(type_));
-  std::unique_ptr<RecurrentProduct> product_ = RecurrentProduct::choose(job_, job_.input(kWeights).type, units_, numbers_.gates, batch_);
+  std::unique_ptr<RecurrentProduct> product_ =
+      RecurrentProduct::choose(job_, job_.input(kWeights).type, units_, numbers_.gates, batch_);
 
   // Of the piece at hand. A round is one phase of one step.
   ptx::Value round_;

@@ -12,11 +12,13 @@ namespace {
 // What the two ways share: the sum goes in chunks, of which each thread loads `width` consecutive terms.
 class ChunkedProduct : public RecurrentProduct {
  public:
-  ChunkedProduct(DType type, int units, int width, int chunk_length) : type_(type), units_(units), width_(width), chunk_length_(chunk_length) {}
+  ChunkedProduct(DType type, int units, int width, int chunk_length)
+      : type_(type), units_(units), width_(width), chunk_length_(chunk_length) {}
 
   void fetch(const Tile& tile) final {
     fetched_.clear();
-    for (int chunk = 0; chunk < std::min(early_chunks(tile), chunks()); ++chunk) fetched_.push_back(load_weights(tile, chunk));
+    for (int chunk = 0; chunk < std::min(early_chunks(tile), chunks()); ++chunk)
+      fetched_.push_back(load_weights(tile, chunk));
   }
 
  protected:
@@ -32,7 +34,8 @@ class ChunkedProduct : public RecurrentProduct {
     ptx::for_range(early, chunks(), 1, [&](const ptx::Value& chunk) { body(load_weights(tile, chunk), chunk); });
   }
 
-  ptx::Values load_state(const Tile& tile, const ptx::Address& state, const ptx::Value& sequence, const ptx::Value& chunk) const {
+  ptx::Values load_state(const Tile& tile, const ptx::Address& state, const ptx::Value& sequence,
+                         const ptx::Value& chunk) const {
     const DType type = compute_type(type_);
     return load_vector(state.element(sequence * units_ + term(chunk), size_of(type)), type, width_,
                        is_below(sequence, tile.sequence_count) & has_term(chunk));
@@ -43,10 +46,14 @@ class ChunkedProduct : public RecurrentProduct {
   int width_;
 
  private:
-  static ptx::Value is_below(const ptx::Value& place, const ptx::Value& count) { return convert(place, count.type()) < count; }
+  static ptx::Value is_below(const ptx::Value& place, const ptx::Value& count) {
+    return convert(place, count.type()) < count;
+  }
   int chunks() const { return static_cast<int>(ceil_div(units_, chunk_length_)); }
   ptx::Value term(const ptx::Value& chunk) const { return chunk * chunk_length_ + first_term(); }
-  ptx::Value has_term(const ptx::Value& chunk) const { return units_ % chunk_length_ == 0 ? true : term(chunk) < units_; }
+  ptx::Value has_term(const ptx::Value& chunk) const {
+    return units_ % chunk_length_ == 0 ? true : term(chunk) < units_;
+  }
 
   Weights load_weights(const Tile& tile, const ptx::Value& chunk) const {
     Weights weights;
@@ -54,7 +61,8 @@ class ChunkedProduct : public RecurrentProduct {
       for (const ptx::Value& unit : loaded_units()) {
         const ptx::Address row = tile.weights.element(unit * units_ + term(chunk), size_of(type_));
         const ptx::Value has_unit = units_ % tile_units() == 0 ? true : is_below(unit, tile.unit_count);
-        weights.push_back(load_words(row.element(gate * units_ * units_, size_of(type_)), width_ * size_of(type_), has_unit & has_term(chunk)));
+        weights.push_back(load_words(row.element(gate * units_ * units_, size_of(type_)), width_ * size_of(type_),
+                                     has_unit & has_term(chunk)));
       }
     }
     return weights;
@@ -95,8 +103,8 @@ class PlainProduct final : public ChunkedProduct {
 
   std::vector<Cell> cells(ptx::Type index_type) const override {
     const ptx::Value lane = ptx::lane_index();
-    return {{convert(first_unit() + lane / warp_sequences_, index_type), convert(first_sequence() + lane % warp_sequences_, index_type),
-             lane < warp_units_ * warp_sequences_}};
+    return {{convert(first_unit() + lane / warp_sequences_, index_type),
+             convert(first_sequence() + lane % warp_sequences_, index_type), lane < warp_units_ * warp_sequences_}};
   }
 
   std::vector<ptx::Values> multiply(const Tile& tile, const ptx::Address& state) override {
@@ -181,7 +189,8 @@ class TensorCoreProduct final : public ChunkedProduct {
         ptx::Values left;
         ptx::Values right;
         for (size_t row = 0; row < weights.size(); row += 2) {
-          left.insert(left.end(), {weights[row][word], weights[row + 1][word], weights[row][word + 1], weights[row + 1][word + 1]});
+          left.insert(left.end(),
+                      {weights[row][word], weights[row + 1][word], weights[row][word + 1], weights[row + 1][word + 1]});
         }
         for (const ptx::Values& words : states) right.insert(right.end(), {words[word], words[word + 1]});
         ptx::multiply(sums, ptx::as_operand(left, type_), ptx::as_operand(right, type_), type_);
@@ -189,7 +198,8 @@ class TensorCoreProduct final : public ChunkedProduct {
     });
     std::vector<ptx::Values> products;
     for (int gate = 0; gate < tile.gates; ++gate) {
-      products.push_back(sum_over_warps(sums.all().subspan(static_cast<size_t>(gate) * gate_registers(), gate_registers())));
+      products.push_back(
+          sum_over_warps(sums.all().subspan(static_cast<size_t>(gate) * gate_registers(), gate_registers())));
     }
     return products;
   }
@@ -202,8 +212,10 @@ class TensorCoreProduct final : public ChunkedProduct {
   ptx::Values loaded_units() const override { return {ptx::lane_index() / 4, ptx::lane_index() / 4 + 8}; }
 
   ptx::Values sum_over_warps(std::span<const ptx::Variable> shares) const {
-    const ptx::Address own = ptx::shared_memory().element(ptx::warp_index(), gate_bytes()).element(ptx::lane_index(), 4);
-    for (int n = 0; n < gate_registers(); ++n) ptx::store(own.element(n * ptx::kWarpSize, 4), DType::F32, shares[n].get());
+    const ptx::Address own =
+        ptx::shared_memory().element(ptx::warp_index(), gate_bytes()).element(ptx::lane_index(), 4);
+    for (int n = 0; n < gate_registers(); ++n)
+      ptx::store(own.element(n * ptx::kWarpSize, 4), DType::F32, shares[n].get());
     ptx::sync_block();
     ptx::Values totals;
     for (int first = 0; first < gate_registers(); first += kWarps) {
@@ -227,7 +239,8 @@ bool has_tensor_cores_for(DType type, const StepContext& context) {
 
 }  // namespace
 
-std::unique_ptr<RecurrentProduct> RecurrentProduct::choose(const Job& job, DType weight_type, int units, int gates, const Dim& batch) {
+std::unique_ptr<RecurrentProduct> RecurrentProduct::choose(const Job& job, DType weight_type, int units, int gates,
+                                                           const Dim& batch) {
   // With less work, a step's time is all latency, and smaller tiles spread over more processors.
   constexpr int64_t kLeastTensorCoreWork = int64_t{1} << 21;
   const int64_t sequences = job.context.typical(batch);
@@ -236,7 +249,8 @@ std::unique_ptr<RecurrentProduct> RecurrentProduct::choose(const Job& job, DType
     const bool fills_the_gpu = ceil_div(sequences, 16) * ceil_div(units, ptx::kMmaRows) > job.processors();
     return std::make_unique<TensorCoreProduct>(weight_type, units, fills_the_gpu && sequences > 16 ? 32 : 16);
   }
-  return std::make_unique<PlainProduct>(job, weight_type, units, gates, batch, std::gcd(units, weight_type == DType::F64 ? 2 : 4));
+  return std::make_unique<PlainProduct>(job, weight_type, units, gates, batch,
+                                        std::gcd(units, weight_type == DType::F64 ? 2 : 4));
 }
 
 }  // namespace kiln::dense

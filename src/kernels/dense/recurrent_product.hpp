@@ -25,7 +25,8 @@ class RecurrentProduct {
     ptx::Value exists = true;
   };
 
-  static std::unique_ptr<RecurrentProduct> choose(const Job& job, DType weight_type, int units, int gates, const Dim& batch);
+  static std::unique_ptr<RecurrentProduct> choose(const Job& job, DType weight_type, int units, int gates,
+                                                  const Dim& batch);
   virtual ~RecurrentProduct() = default;
 
   virtual int tile_units() const = 0;

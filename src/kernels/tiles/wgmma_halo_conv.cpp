@@ -140,17 +140,19 @@ class HaloConv {
     });
   }
 
-  void multiply_tap(const ptx::Accumulators& sums, const ptx::MatrixDescriptor& patch, int tap,
+  void multiply_tap(const ptx::Accumulators& sums, const ptx::Address& own_patch, const Value& tap,
                     const ptx::Address& weights) const {
-    const auto window_width = static_cast<int>(window_.size[1].constant());
-    const auto shift = static_cast<int>(tap / window_width * window_.conv.dilations[0] * tactic_.line_bytes() +
-                                        tap % window_width * window_.conv.dilations[1] * ptx::kSwizzledRowBytes);
+    const Value across = tap % window_.size[1].constant();
+    const Value down = tap / window_.size[1].constant();
+    const ptx::MatrixDescriptor patch(own_patch + (down * (window_.conv.dilations[0] * tactic_.line_bytes()) +
+                                                   across * (window_.conv.dilations[1] * ptx::kSwizzledRowBytes)),
+                                      tactic_.line_bytes());
     const ptx::MatrixDescriptor right(weights);
     for (int step = 0; step < ptx::kStepsPerRow; ++step) {
       for (int square = 0; square < tactic_.row_tiles(); ++square) {
         const int corner = kSquare * (square / tactic_.squares_across * tactic_.line_bytes() +
                                       square % tactic_.squares_across * ptx::kSwizzledRowBytes);
-        ptx::multiply_async(sums, square, patch.advanced(corner + shift + step * ptx::kStepBytes),
+        ptx::multiply_async(sums, square, patch.advanced(corner + step * ptx::kStepBytes),
                             right.advanced(step * ptx::kStepBytes), product_.type);
       }
     }
@@ -158,21 +160,20 @@ class HaloConv {
 
   // Each release comes one group of products late, when the reads that it covers are known to be over.
   void multiply_chunk(const ptx::Accumulators& sums, const Value& turn, const Value& chunk) const {
-    const ptx::MatrixDescriptor patch(
-        patch_in(turn) + schedule_.share() * (kSquare * tactic_.squares_down * tactic_.line_bytes()),
-        tactic_.line_bytes());
+    const ptx::Address patch =
+        patch_in(turn) + schedule_.share() * (kSquare * tactic_.squares_down * tactic_.line_bytes());
     patch_ring_.wait_until_full(turn);
-    for (int tap = 0; tap < tactic_.taps; ++tap) {
+    // Unrolled, the taps would take the assembler a second.
+    ptx::for_range(0, tactic_.taps, 1, [&](const Value& tap) {
       const Value weight_turn = (tactic_.holds_weights ? chunk : turn) * tactic_.taps + tap;
       if (!tactic_.holds_weights) weight_ring_.wait_until_full(weight_turn);
       ptx::begin_products();
       multiply_tap(sums, patch, tap, weights_in(weight_turn));
       ptx::commit_products();
-      if (tap > 0 && tactic_.holds_weights) continue;
       ptx::wait_for_products(1);
-      if (tap == 0) patch_ring_.release(ptx::max(turn - 1, 0), chunk > 0);
-      if (!tactic_.holds_weights) weight_ring_.release(ptx::max(weight_turn - 1, 0), tap > 0 ? Value(true) : chunk > 0);
-    }
+      patch_ring_.release(ptx::max(turn - 1, 0), (tap == 0) & (chunk > 0));
+      if (!tactic_.holds_weights) weight_ring_.release(ptx::max(weight_turn - 1, 0), tap + chunk > 0);
+    });
   }
 
   Epilogue::Row locate_pixel(const ptx::Values& tile, int own_row) {

@@ -99,7 +99,7 @@ class Operations : public testing::TestWithParam<std::tuple<int, DType>> {
   void SetUp() override {
     ASSERT_FALSE(devices().usable.empty()) << devices().why_none;
     target_ = limited_target(devices().usable[0], std::get<0>(GetParam()), 0);
-    context_ = Context::primary(devices().usable[0]);
+    context_ = GpuContext::primary(devices().usable[0]);
   }
 
   // `ulps` says how far apart the two may be, given the first operand and the host's result.
@@ -171,7 +171,7 @@ class Operations : public testing::TestWithParam<std::tuple<int, DType>> {
 
   std::pair<Scalars, Scalars> operands_ = operands_of(type_);
   Target target_;
-  std::shared_ptr<Context> context_;
+  std::shared_ptr<GpuContext> context_;
 };
 
 bool is_defined(Op op, DType type) {
