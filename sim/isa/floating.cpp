@@ -56,6 +56,7 @@ double cut_to_bits(double value, int bits) {
 double approximately(const Instruction& instruction, Op op, double a, double b) {
   constexpr double turn = 2 * std::numbers::pi;
   const bool is_double = instruction.type == Type::F64;
+  if (is_double && instruction.has(flush)) a = cut_to_bits(a, 21);  // These read only the high word.
   switch (op) {
     case Op::Div:
       if (instruction.has(approximate) && std::fabs(b) > 0x1p126) return a * std::copysign(0.0, b);

@@ -2,16 +2,15 @@
 #include <algorithm>
 
 #include "graph/scalar.hpp"
+#include "model/regions.hpp"
 #include "ops/lowering.hpp"
 #include "ops/slicing.hpp"
 
 namespace kiln {
 namespace {
 
-// A loop that may run longer than this is declined, and ONNX Runtime drives its body.
-constexpr int64_t kMostClaimedTrips = 64;
-// Lowering goes further, for a model whose declared sizes were wrong.
-constexpr int64_t kMostUnrolledTrips = 4096;
+// Lowering goes further than loops are claimed, for a model whose declared sizes were wrong.
+constexpr int64_t kMostLoweredTrips = 4096;
 
 bool is_true(Context& c, const Binding& condition) { return c.fixed(c.host_dim(c.operand(condition))) != 0; }
 
@@ -33,8 +32,8 @@ Binding scalar(Context& c, DType type, int64_t value) {
 }
 
 void limit_trips(const Context& c, int64_t trips) {
-  if (trips <= kMostUnrolledTrips) return;
-  fail(ErrorKind::Unsupported, "{}: it runs more than {} times", c.graph().origin, kMostUnrolledTrips);
+  if (trips <= kMostLoweredTrips) return;
+  fail(ErrorKind::Unsupported, "{}: it runs more than {} times", c.graph().origin, kMostLoweredTrips);
 }
 
 // With no trips, only the body's declaration says what one would have given.
@@ -50,13 +49,13 @@ Operand stack_trips(Context& c, const std::vector<Operand>& trips, const ModelVa
 void lower_loop(Context& c) {
   const int carried = std::max(c.input_count() - 2, 0);
   if (c.output_count() < carried) c.reject("it carries {} values but has {} outputs", carried, c.output_count());
-  const std::optional<int64_t> limit = c.has_input(0) ? std::optional(c.fixed(c.host_dim(c.input(0)))) : std::nullopt;
+  const int64_t limit = c.has_input(0) ? c.fixed(c.host_dim(c.input(0))) : Range().max;
   // The trip's number, the condition and the carried values.
   std::vector<Binding> state = {{}, c.has_input(1) ? c.binding(1) : scalar(c, DType::Bool, 1)};
   for (int number = 0; number < carried; ++number) state.push_back(c.binding(number + 2));
   std::vector<std::vector<Operand>> collected(c.output_count() - carried);
 
-  for (int64_t trip = 0; (!limit || trip < *limit) && is_true(c, state[1]); ++trip) {
+  for (int64_t trip = 0; trip < limit && is_true(c, state[1]); ++trip) {
     limit_trips(c, trip);
     state[0] = scalar(c, DType::I64, trip);
     const std::vector<Binding> outputs = run_body(c, "body", state, c.output_count() + 1);
@@ -114,8 +113,9 @@ void lower_scan(Context& c) {
 }
 
 std::optional<std::string> decline_unless_short(std::optional<int64_t> trips) {
-  if (trips && *trips <= kMostClaimedTrips) return std::nullopt;
-  return format("a loop is compiled only if it is known to run at most {} times", kMostClaimedTrips);
+  if (trips && *trips <= kMostUnrolledTrips) return std::nullopt;
+  return format("a loop with sequences or optionals is compiled only if it is known to run at most {} times",
+                kMostUnrolledTrips);
 }
 
 std::optional<std::string> decline_loop(const Signature& signature) {

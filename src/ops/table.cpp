@@ -136,7 +136,8 @@ std::optional<std::string> why_not_in_table(const ModelNode& node) {
 }
 
 std::optional<std::string> why_unsupported(const ModelNode& node, std::span<const DType> input_types,
-                                           std::span<const DType> output_types, std::span<const InputFacts> facts) {
+                                           std::span<const DType> output_types, std::span<const InputFacts> facts,
+                                           bool host_may_drive_loops) {
   if (auto reason = why_not_in_table(node)) return reason;
   if (auto reason = why_not_types(node.inputs, input_types)) return reason;
   if (auto reason = why_not_types(node.outputs, output_types)) return reason;
@@ -145,6 +146,7 @@ std::optional<std::string> why_unsupported(const ModelNode& node, std::span<cons
   if (!leading.empty() && leading[0] != DType::Undefined && !contains(row.types, leading[0])) {
     return format("{} is supported for {}, not {}", row.name, name_of(row.types), leading[0]);
   }
+  if (host_may_drive_loops && (node.op_type == "Loop" || node.op_type == "Scan")) return std::nullopt;
   return row.decline ? row.decline({node, input_types, output_types, facts}) : std::nullopt;
 }
 

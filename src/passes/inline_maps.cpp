@@ -10,7 +10,8 @@ namespace {
 
 constexpr int kLargestBody = 256;  // in subexpressions; bounds compile time and the depth of recursion
 constexpr int kDeepestIndex = 8;
-constexpr int kCheapBody = 4;  // in operations
+constexpr int kCheapBody = 4;         // in operations
+constexpr int kLongestStatistic = 8;  // in maps after its reduction
 constexpr double kTolerableRepeats = 1.5;
 
 struct Size {
@@ -140,7 +141,9 @@ class Inliner {
   }
 
   bool stems_from_statistic(ValueId value) const {
-    while (const Map* map = graph_.producer_as<Map>(value)) {
+    for (int step = 0; step < kLongestStatistic; ++step) {
+      const Map* map = graph_.producer_as<Map>(value);
+      if (!map) break;
       const std::vector<Expr> loads = loads_in(map->body);
       const auto next =
           std::find_if(loads.begin(), loads.end(), [&](const Expr& load) { return follows_anchor_[load.id()]; });

@@ -1,5 +1,5 @@
+#include <algorithm>
 #include <unordered_map>
-#include <unordered_set>
 
 #include "passes/editing.hpp"
 #include "passes/passes.hpp"
@@ -7,7 +7,8 @@
 namespace kiln {
 namespace {
 
-constexpr int kLongestChain = 24;  // of maps between the two products
+constexpr int kLongestChain = 24;      // of maps between the two products
+constexpr size_t kMostScoreLoads = 4;  // each is repeated for all of a thread's scores
 constexpr int kLargestHeadBytes = 512;
 
 Expr without_float_casts(const Expr& expr) {
@@ -30,7 +31,7 @@ class AttentionMatcher {
       : graph_(graph), target_(target), precision_(precision) {}
 
   void match(Node& node) {
-    note_origin(node);
+    note_distance(node);
     const auto* second = std::get_if<MatMul>(&node.primitive);
     if (!second || !is_supported(second->operand_type)) return;
     const Shape shape = graph_[node.outputs[0]].shape;
@@ -49,7 +50,7 @@ class AttentionMatcher {
     if (!is_head_size(attention.head_size, attention.operand_type) ||
         !is_head_size(shape.back(), attention.operand_type))
       return;
-    replace(node, shape, attention);
+    if (loads_in(attention.score).size() <= kMostScoreLoads) replace(node, shape, attention);
   }
 
  private:
@@ -67,12 +68,16 @@ class AttentionMatcher {
            (bytes + 2 * kChunkBytes) * 5 * 16 <= target_.shared_bytes_per_block;
   }
 
-  void note_origin(const Node& node) {
-    bool stems = std::holds_alternative<MatMul>(node.primitive);
+  // A value that is further from a product counts as unrelated to it, which bounds every expansion.
+  void note_distance(const Node& node) {
+    int distance = std::holds_alternative<MatMul>(node.primitive) ? 0 : -1;
     if (std::holds_alternative<Map>(node.primitive) || std::holds_alternative<Reduce>(node.primitive)) {
-      for (const ValueId source : values_read_by(node)) stems |= stems_from_product_.contains(source);
+      for (const ValueId source : values_read_by(node)) {
+        const auto known = distance_from_product_.find(source);
+        if (known != distance_from_product_.end()) distance = std::max(distance, known->second + 1);
+      }
     }
-    if (stems) stems_from_product_.insert(node.outputs[0]);
+    if (distance >= 0 && distance <= kLongestChain) distance_from_product_[node.outputs[0]] = distance;
   }
 
   // A quick test, which spares most products the expansion.
@@ -92,12 +97,12 @@ class AttentionMatcher {
   }
 
   // Inlines the maps that stem from a product. Others, such as those that make a mask, stay loads.
-  Expr expand(const Expr& expr, int budget = kLongestChain) {
+  Expr expand(const Expr& expr) {
     return without_float_casts(rewrite(expr, [&](const Expr& part) {
-      if (part.op() != Op::Load || !stems_from_product_.contains(part.id()) || budget == 0) return part;
+      if (part.op() != Op::Load || !distance_from_product_.contains(part.id())) return part;
       if (const auto known = expanded_.find(part.fingerprint()); known != expanded_.end()) return known->second;
       const std::optional<Expr> body = inline_load(graph_, part);
-      const Expr expansion = body ? expand(*body, budget - 1) : part;
+      const Expr expansion = body ? expand(*body) : part;
       return expanded_[part.fingerprint()] = expansion;
     }));
   }
@@ -184,7 +189,7 @@ class AttentionMatcher {
   Graph& graph_;
   const Target& target_;
   Precision precision_;
-  std::unordered_set<ValueId> stems_from_product_;
+  std::unordered_map<ValueId, int> distance_from_product_;
   std::unordered_map<Fingerprint, Expr, Fingerprint::Hasher> expanded_;
 };
 

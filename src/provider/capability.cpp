@@ -58,17 +58,31 @@ bool is_assigned(const OrtNode* node) {
   return provider != nullptr && *provider != '\0';
 }
 
+bool uses_containers(const OrtNode* node) {
+  for (const ValueInfos& values : {inputs_of(node), captures_of(node), outputs_of(node)}) {
+    if (std::ranges::any_of(values, is_container)) return true;
+  }
+  return std::ranges::any_of(
+      bodies_of(node), [](const auto& body) { return std::ranges::any_of(nodes_of(body.second), uses_containers); });
+}
+
 class Judge {
  public:
   Judge(const OrtGraph* graph, const std::vector<std::string>& excluded) : reader_(graph), excluded_(excluded) {}
 
-  std::optional<std::string> why_not_compiled(const OrtNode* node, int depth = 0) const {
+  std::optional<std::string> why_not_compiled(const OrtNode* node) const {
+    return why_not_compiled(node, 0, !bodies_of(node).empty() && !uses_containers(node));
+  }
+
+  bool needs_driving(const OrtNode* node) const { return !bodies_of(node).empty() && why_not_compiled(node, 0, false); }
+
+  std::optional<std::string> why_not_compiled(const OrtNode* node, int depth, bool may_drive) const {
     if (is_excluded(node)) return "nv_op_types_to_exclude lists its type";
     if (is_assigned(node)) return "it already belongs to a provider";
     try {
       auto reason = why_unsupported(reader_.read_node(node, false), types_of(inputs_of(node)),
-                                    types_of(outputs_of(node)), facts_for_loop(node));
-      return reason ? reason : why_bodies_not_compiled(node, depth);
+                                    types_of(outputs_of(node)), facts_for_loop(node), may_drive);
+      return reason ? reason : why_bodies_not_compiled(node, depth, may_drive);
     } catch (const Error& error) {
       return error.what();
     }
@@ -95,7 +109,7 @@ class Judge {
     return std::ranges::find(excluded_, op_type_of(node)) != excluded_.end();
   }
 
-  std::optional<std::string> why_bodies_not_compiled(const OrtNode* node, int depth) const {
+  std::optional<std::string> why_bodies_not_compiled(const OrtNode* node, int depth, bool may_drive) const {
     const auto bodies = bodies_of(node);
     if (bodies.empty()) return std::nullopt;
     if (host.release < kFirstReleaseThatPassesCaptures) return "this ONNX Runtime cannot fuse control flow";
@@ -103,7 +117,7 @@ class Judge {
     types_of(captures_of(node));
     for (const auto& [name, body] : bodies) {
       for (const OrtNode* inner : nodes_of(body)) {
-        const auto reason = why_not_compiled(inner, depth + 1);
+        const auto reason = why_not_compiled(inner, depth + 1, may_drive);
         if (reason) return kiln::format("in its {}, {} is declined: {}", name, describe(inner), *reason);
       }
     }
@@ -129,6 +143,7 @@ Capability find_capability(const OrtGraph* graph, const std::vector<std::string>
   std::vector<GroupingNode> links(nodes.size());
   std::unordered_map<std::string_view, int> producers;
   const ValueInfos graph_outputs = outputs_of(graph);
+  const bool has_containers = std::ranges::any_of(nodes, uses_containers);
   for (size_t i = 0; i < nodes.size(); ++i) {
     bool exposes_container = false;
     for (const ValueInfos& values : {inputs_of(nodes[i]), captures_of(nodes[i])}) {
@@ -149,7 +164,10 @@ Capability find_capability(const OrtGraph* graph, const std::vector<std::string>
 
     if (is_assigned(nodes[i])) continue;
     const auto reason = exposes_container ? container_at_border : judge.why_not_compiled(nodes[i]);
-    if (!reason) {
+    if (!reason && has_containers && judge.needs_driving(nodes[i])) {
+      // A sequence cannot pass a loop that the host drives, so the two are kept in different partitions.
+      capability.partitions.push_back({nodes[i]});
+    } else if (!reason) {
       links[i].is_claimed = true;
     } else if (judge.has_kernel(nodes[i])) {
       capability.kernel_nodes.push_back(nodes[i]);

@@ -1,11 +1,36 @@
 #include "runtime/engine.hpp"
 
+#include <algorithm>
+
 #include "base/stopwatch.hpp"
+#include "runtime/flow.hpp"
 #include "runtime/run.hpp"
 #include "runtime/services.hpp"
 #include "runtime/trace.hpp"
 
 namespace kiln {
+namespace {
+
+EngineStatistics sum_statistics(const Flow& flow) {
+  using S = EngineStatistics;
+  S sum{.runs = flow.runs()};
+  int64_t most_runs = -1;
+  for (const Engine* engine : flow.engines()) {
+    const S part = engine->statistics();
+    for (const auto count :
+         {&S::graph_launches, &S::graphs_built, &S::nodes_patched, &S::plans_compiled, &S::kernels_compiled,
+          &S::kernel_cache_hits, &S::problems_tuned, &S::tuning_cache_hits, &S::weight_bytes, &S::scratch_bytes}) {
+      sum.*count += part.*count;
+    }
+    for (const auto time : {&S::creation_ms, &S::planning_ms, &S::compiling_ms, &S::tuning_ms}) sum.*time += part.*time;
+    if (part.runs > most_runs) sum.plan = part.plan;
+    most_runs = std::max(most_runs, part.runs);
+    sum.settled = sum.settled && part.settled;
+  }
+  return sum;
+}
+
+}  // namespace
 
 class Engine::Implementation {
  public:
@@ -43,6 +68,10 @@ class Engine::Implementation {
 };
 
 Engine::Engine(const Model& model, std::shared_ptr<GpuContext> context, EngineOptions options) {
+  if (has_driven_nodes(model)) {
+    flow_ = std::make_unique<Flow>(model, std::move(context), std::move(options));
+    return;
+  }
   const Stopwatch watch;
   std::optional<Prepared> first = context->is_ready() ? std::nullopt : prepare_ahead(model, context->device(), options);
   const ContextScope scope(*context);
@@ -61,21 +90,32 @@ Engine::~Engine() {
 }
 
 void Engine::run(std::span<const RunInput> inputs, OutputAllocator& outputs, CUstream stream) {
+  if (flow_) return flow_->run(inputs, outputs, stream);
   Implementation& self = *implementation_;
   const ContextScope scope(self.services.context());
   if (self.profiling.load(std::memory_order_relaxed)) return self.run_profiled(inputs, outputs, stream);
   Run(self.services, self.variants, self.executions, inputs, outputs, stream, nullptr).execute();
 }
 
-bool Engine::reads_on_host(int input) const { return implementation_->variants.reads_on_host(input); }
+bool Engine::reads_on_host(int input) const { return !flow_ && implementation_->variants.reads_on_host(input); }
 
 std::optional<std::string> Engine::take_fault(CUstream stream) {
-  return implementation_->executions.take_fault(stream);
+  return flow_ ? std::nullopt : implementation_->executions.take_fault(stream);
 }
 
-bool Engine::settled() const { return implementation_->services.background.wait_until_idle(0); }
+bool Engine::settled() const {
+  return flow_ ? std::ranges::all_of(flow_->engines(), &Engine::settled)
+               : implementation_->services.background.wait_until_idle(0);
+}
 
 bool Engine::wait_until_settled(int64_t timeout_ms) {
+  if (flow_) {
+    const Stopwatch watch;
+    return std::ranges::all_of(flow_->engines(), [&](Engine* engine) {
+      return engine->wait_until_settled(
+          timeout_ms < 0 ? -1 : std::max<int64_t>(timeout_ms - watch.microseconds() / 1000, 0));
+    });
+  }
   if (!implementation_->services.background.wait_until_idle(timeout_ms)) return false;
   const ContextScope scope(implementation_->services.context());
   implementation_->variants.tune_waiting_plans();
@@ -83,11 +123,16 @@ bool Engine::wait_until_settled(int64_t timeout_ms) {
 }
 
 void Engine::trim() {
+  if (flow_) {
+    std::ranges::for_each(flow_->engines(), &Engine::trim);
+    return;
+  }
   const ContextScope scope(implementation_->services.context());
   implementation_->executions.release_unused(false);
 }
 
 void Engine::set_memory_budget(int64_t bytes) {
+  if (flow_) return flow_->set_memory_budget(bytes);
   const ContextScope scope(implementation_->services.context());
   Allocator& allocator = implementation_->services.allocator;
   allocator.set_budget(bytes);
@@ -95,6 +140,7 @@ void Engine::set_memory_budget(int64_t bytes) {
 }
 
 EngineStatistics Engine::statistics() const {
+  if (flow_) return sum_statistics(*flow_);
   const Services& services = implementation_->services;
   const Counters& counters = services.counters;
   const auto milliseconds = [](int64_t microseconds) { return static_cast<double>(microseconds) / 1000; };
@@ -118,6 +164,7 @@ EngineStatistics Engine::statistics() const {
 }
 
 void Engine::set_profile_listener(ProfileListener listener) {
+  if (flow_) return flow_->set_profile_listener(std::move(listener));
   Implementation& self = *implementation_;
   const std::lock_guard lock(self.listener_mutex);
   self.listener = std::move(listener);

@@ -14,6 +14,8 @@
 
 namespace kiln {
 
+class Flow;
+
 // A dense row-major tensor, of any alignment. An empty one needs no address.
 struct RunInput {
   DType type = DType::Undefined;
@@ -109,7 +111,9 @@ class Engine {
 
  private:
   class Implementation;
+  // One of the two: a model with loops that the host drives is a Flow of other engines.
   std::unique_ptr<Implementation> implementation_;
+  std::unique_ptr<Flow> flow_;
 };
 
 }  // namespace kiln

@@ -45,6 +45,7 @@ struct EngineOptions {
   int64_t cache_bytes = int64_t{512} << 20;
 
   // How it is launched.
+  int64_t max_loop_trips = 0;  // 0 for no limit
   bool cuda_graphs = true;
   bool dependent_launch = true;
   CUstream user_stream = nullptr;          // the app's compute stream, if it gave one

@@ -5,27 +5,12 @@
 #include "base/error.hpp"
 #include "base/parallel.hpp"
 #include "base/stopwatch.hpp"
+#include "model/ownership.hpp"
 #include "runtime/instruments.hpp"
 #include "runtime/services.hpp"
 
 namespace kiln {
 namespace {
-
-void own_bytes(Tensor& tensor) {
-  if (tensor.data.use_count() == 0) tensor = Tensor::copy_of(tensor.type, tensor.shape, tensor.data.get());
-}
-
-Model owning_copy(Model model) {
-  for (auto& [name, tensor] : model.initializers) own_bytes(tensor);
-  for (ModelNode& node : model.nodes) {
-    for (auto& [name, attribute] : node.attributes) {
-      if (auto* tensor = std::get_if<Tensor>(&attribute)) own_bytes(*tensor);
-      if (auto* body = std::get_if<std::shared_ptr<const Model>>(&attribute))
-        *body = std::make_shared<Model>(owning_copy(**body));
-    }
-  }
-  return model;
-}
 
 // The symbols of the shapes that the options announce, as far as these suit the variant.
 std::vector<std::vector<int64_t>> hinted_symbols(const Model& model, const Variant& variant, const Services& services) {

@@ -267,7 +267,7 @@ def rotate(d, x):
 
 def reduced_axes(x, axes):
     """The CPU provider of 1.30 gives the wrong shape for a negative axis of an empty tensor."""
-    return axes if ort_release() >= 32 else [axis % x.rank for axis in axes]
+    return axes if ort_release() >= (1, 32) else [axis % x.rank for axis in axes]
 
 
 @step(4)

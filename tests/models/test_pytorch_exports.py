@@ -1,5 +1,7 @@
 """Models as PyTorch's two exporters write them. These need the packages of the benchmarks."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -57,7 +59,11 @@ def test_distilgpt2_with_its_cache(tmp_path, dynamo):
         ids = random([batch, tokens], np.int64, low=0, high=50000)
         return {"ids": ids, "mask": mask, "past": random([6, 2, batch, 12, past, 64], scale=0.3)}
 
-    module = Wrapper(transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), call)
+    if "KILN_TEST_MODELS" in os.environ:  # no network, so the architecture with seeded weights
+        network = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6))
+    else:
+        network = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    module = Wrapper(network, call)
     free_axes = {"ids": [0, 1], "mask": [0, 1], "past": [2, 4]}
     check_export(tmp_path, module, free_axes, step(2, 3, 4), step(1, 4, 0), step(2, 1, 4), dynamo=dynamo)
 

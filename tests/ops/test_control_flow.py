@@ -5,7 +5,8 @@ import onnxruntime as ort
 import pytest
 from operator_checks import floats, ints
 
-from support import Graph, check, partitions, random
+import onnxruntime_ep_kiln as kiln
+from support import Graph, assert_close, check, kiln_session, partitions, random
 
 pytestmark = pytest.mark.skipif(
     tuple(map(int, ort.__version__.split(".")[:2])) < (1, 27), reason="this ONNX Runtime cannot fuse control flow"
@@ -57,7 +58,9 @@ def test_loop_with_a_growing_value_and_an_early_end(trips):
     grown = b.Concat(carried, b.Mul(x, b.Cast(trip, to=1)), axis=0)
     total = b.ReduceSum(grown, keepdims=0)
     outputs = g.Loop(trips, True, x, body=b.body(b.Less(total, limit), grown, (total, np.float32, [])), outputs=2)
-    check(g.model(*outputs), *({"x": floats(1, 2), "limit": np.array(n, np.float32)} for n in (99, 5, 0)))
+    check_in_one_partition(
+        g.model(*outputs), *({"x": floats(1, 2), "limit": np.array(n, np.float32)} for n in (99, 5, 0))
+    )
 
 
 def test_a_loop_of_unknown_length_stays_on_the_gpu():
@@ -66,15 +69,85 @@ def test_a_loop_of_unknown_length_stays_on_the_gpu():
     going = b.Identity(b.input("going", np.bool_, []))
     step = b.Sin(b.input("carried", np.float32, [3]))
     y = g.Loop(g.input("trips", np.int64, []), True, g.input("x", np.float32, [3]), body=b.body(going, step))
-    check(g.model(y), *({"x": random([3]), "trips": np.array(n)} for n in (0, 3, 100)))
+    check_in_one_partition(g.model(y), *({"x": random([3]), "trips": np.array(n)} for n in (0, 3, 100)))
 
 
-def test_scan_along_any_axis_in_either_direction():
+def loop(g, trips, start, step, going=lambda b, value: "", **attributes):
+    """A Loop that carries one value. `step` and `going` take the body and that value."""
+    b = Graph()
+    trip, condition = b.input(f"trip_{start}", np.int64, []), b.input(f"going_{start}", np.bool_, [])
+    value = step(b, b.input(f"carried_{start}", np.float32, None), trip)
+    return g.Loop(trips, True, start, body=b.body(going(b, value) or b.Identity(condition), value), **attributes)
+
+
+def test_loops_inside_loops_and_branches_read_every_level():
+    g = Graph()
+    x, trips = g.input("x", np.float32, [None]), g.input("trips", np.int64, [])
+    offset, weights = g.Cos(x), g.constant(floats(0.5))
+
+    def outer(b, value, trip):
+        inner = loop(b, trip, value, lambda c, y, _: c.Add(c.Mul(y, weights), offset))
+        return branch(
+            b, b.Greater(trip, 2), lambda c: loop(c, trips, inner, lambda d, y, _: d.Sin(y)), lambda c: c.Neg(inner)
+        )
+
+    model = g.model(g.Add(loop(g, trips, x, outer), offset))
+    check_in_one_partition(model, *({"x": random([n + 1]), "trips": np.array(n)} for n in (5, 0, 2)))
+
+
+def test_a_short_counted_loop_is_unrolled_and_a_long_one_compiles_once():
+    def counting(trips):
+        g = Graph()
+        return g.model(loop(g, trips, g.input("x", np.float32, [4]), lambda b, y, trip: b.Add(y, b.Cast(trip, to=1))))
+
+    check(counting(3), {"x": random([4])}, kiln_max_loop_trips=1)  # which binds only a loop that the host drives
+    (counts,) = kiln.statistics(check(counting(300), {"x": random([4])}, kiln_specialize="none"))
+    assert counts["plans_compiled"] == 1
+
+
+def test_an_endless_loop_can_be_bounded():
+    g = Graph()
+    x = g.input("x", np.float32, [])
+    model = g.model(loop(g, None, x, lambda b, y, _: b.Mul(y, 2.0), lambda b, y: b.Less(y, 100.0), name="doubling"))
+    session = kiln_session(model, kiln_max_loop_trips=20)
+    with pytest.raises(Exception, match="Loop 'doubling'.* 20 times"):
+        session.run(None, {"x": np.array(0, np.float32)})
+    assert_close(session.run(None, {"x": np.array(1, np.float32)})[0], 128.0)
+
+
+def test_a_bad_index_in_a_loop_names_its_node_and_spoils_no_later_run():
+    g = Graph()
+    x = g.input("x", np.float32, [None])
+    total = loop(
+        g,
+        g.input("trips", np.int64, []),
+        g.Neg(x),
+        lambda b, y, trip: b.Add(y, b.Gather(x, b.Cast(b.Floor(b.Cast(trip, to=1)), to=7), name="pick")),
+    )
+    session = kiln_session(g.model(total))
+    with pytest.raises(Exception, match="pick"):
+        session.run(None, {"x": floats(1, 2), "trips": np.array(3)})
+    assert_close(session.run(None, {"x": floats(1, 2), "trips": np.array(2)})[0], [2, 1])
+
+
+def test_a_long_loop_beside_a_sequence_gets_a_partition_of_its_own():
+    g = Graph()
+    x = g.input("x", np.float32, [4])
+    joined = g.ConcatFromSequence(g.SplitToSequence(x, ints(1, 3)), axis=0)
+    session = check(g.model(loop(g, 70, joined, lambda b, y, _: b.Sin(y))), {"x": random([4])})
+    assert sorted(map(sorted, partitions(session))) == [["ConcatFromSequence", "SplitToSequence"], ["Loop"]]
+
+
+@pytest.mark.parametrize("declared_length", [4, None], ids=["unrolled", "driven"])
+def test_scan_along_any_axis_in_either_direction(declared_length):
     g, b = Graph(), Graph()
     state = b.Add(
         b.Mul(b.input("state", np.float32, [None]), b.input("a", np.float32, [None])), b.input("b", np.float32, [None])
     )
-    inputs = [g.input(name, np.float32, shape) for name, shape in [("s", [None]), ("x", [None, 4]), ("y", [4, None])]]
+    inputs = [
+        g.input(name, np.float32, shape)
+        for name, shape in [("s", [None]), ("x", [None, declared_length]), ("y", [4, None])]
+    ]
     attributes = {"scan_input_axes": [1, 0], "scan_input_directions": [0, 1], "scan_output_axes": [-1]}
     outputs = g.Scan(
         *inputs,

@@ -13,13 +13,23 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
+from .compact import compact, expand
 from .graphs import Graph, onnx_type
+
+# With the size from which a weight is replaced by a seeded one when the model is written to a folder.
+SPEECH_MODELS = [
+    ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx", 2**31),
+    ("Xenova/whisper-tiny", "onnx/encoder_model.onnx", 100_000),
+    ("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx", 100_000),
+]
 
 
 def fetch(repository, file):
-    """The path of a published file. In KILN_TEST_MODELS it is looked for under its own name."""
+    """The path, or else the bytes, of a published file. In KILN_TEST_MODELS it is looked for under its own name."""
     if folder := os.environ.get("KILN_TEST_MODELS"):
         path = Path(folder) / Path(file).name
+        if (small := path.with_suffix(".compact")).exists():
+            return expand(onnx.load(small, format="protobuf")).SerializeToString()
         return str(path) if path.exists() else pytest.skip(f"KILN_TEST_MODELS lacks {path.name}")
     hub = pytest.importorskip("huggingface_hub", reason="KILN_TEST_MODELS is not set, and there is no hub client")
     try:
@@ -94,3 +104,6 @@ if __name__ == "__main__":
     destination.mkdir(parents=True, exist_ok=True)
     for model_name, make in MAKERS.items():
         onnx.save(with_floats_as(make(), np.float16), destination / f"{model_name}.onnx")
+    for repository, file, seeded_from in SPEECH_MODELS:
+        small = compact(onnx.load(fetch(repository, file)), seeded_from)
+        (destination / Path(file).with_suffix(".compact").name).write_bytes(small.SerializeToString())

@@ -211,52 +211,83 @@ class RunKernel {
   int tile_bytes_ = EntryArray::bytes_for(p_.key_type, kTile);
 };
 
-// Each entry finds its own place, by searching the other runs of its group at once. Neighbouring threads search along
-// the same paths, so most probes hit the cache.
-void merge_runs(const Problem& p, const Runs& from, const Runs& to, const Dim& enabled) {
-  KernelWriter writer(p.job.context);
-  start_kernel();
-  const Shape blocks{p.rows, ceil_div(from.entries(p), kThreads)};
-  const ptx::Values block = writer.unflatten(convert(ptx::block_index(), writer.index_type()), blocks);
-  const ptx::Value slot = convert(block[1], Type::U32) * kThreads + unsigned_thread();
-  const ptx::Value entries = writer.size(from.entries(p), Type::U32);
-  ptx::exit_if(slot >= entries);
-  const RowAccess access(p, writer, block[0]);
-  const EntryArray source = access.read_runs(from);
-  const Entry own = source.load(slot);
-  const ptx::Value run_length = writer.size(from.run_length(p), Type::U32);
-  const ptx::Value run = writer.divide(slot, from.run_length(p));
-  const ptx::Value run_count = writer.size(ceil_div(p.length, from.span), Type::U32);
+// The slots of another run among which an entry belongs.
+struct Search {
+  ptx::Value begin;
+  ptx::Value end;
+  ptx::Value wins_ties;
+};
 
-  struct Search {
-    ptx::Value begin;
-    ptx::Value end;
-    ptx::Value wins_ties;
-    ptx::Variable passed;  // the first slot that is not known to precede the entry
-  };
-  std::vector<Search> searches;
-  for (int other = 1; other < kWays; ++other) {
-    const ptx::Value begin = select((run ^ other) < run_count, (run ^ other) * run_length, entries);
-    searches.push_back({begin, min(begin + run_length, entries), (run ^ other) < run, ptx::Variable(begin)});
+// For each search, the first slot that does not precede `key`.
+ptx::Values find_places(const EntryArray& source, const ptx::Value& key, const std::vector<Search>& searches) {
+  std::vector<ptx::Variable> passed;
+  ptx::Value widest = ptx::Value::integer(Type::U32, 1);
+  for (const Search& search : searches) {
+    passed.emplace_back(search.begin);
+    widest = max(widest, search.end - search.begin);
   }
-  const ptx::Variable step(highest_bit(run_length));
+  const ptx::Variable step(highest_bit(widest));
   ptx::do_while([&] {
-    for (const Search& search : searches) {
-      const ptx::Value probe = search.passed.get() + step.get();
-      const ptx::Value exists = probe <= search.end;
-      const ptx::Value key = ptx::load(source.from(probe).keys + -size_of(p.key_type), p.key_type, exists);
-      const ptx::Value comes_first = (key < own.key) | (search.wins_ties & (key == own.key));
-      search.passed.set(select(exists & comes_first, probe, search.passed.get()));
+    for (size_t n = 0; n < searches.size(); ++n) {
+      const ptx::Value probe = passed[n].get() + step.get();
+      const ptx::Value exists = probe <= searches[n].end;
+      const ptx::Value other = ptx::load(source.from(probe).keys + -size_of(source.key_type), source.key_type, exists);
+      passed[n].set(
+          select(exists & ((other < key) | (searches[n].wins_ties & (other == key))), probe, passed[n].get()));
     }
     step.set(step.get() >> 1);
     return step.get() != 0;
   });
+  ptx::Values places;
+  for (const ptx::Variable& place : passed) places.push_back(place.get());
+  return places;
+}
 
-  ptx::Value rank = slot - run * run_length;
-  for (const Search& search : searches) rank = rank + (search.passed.get() - search.begin);
-  ptx::exit_if(rank >= writer.size(p.count, Type::U32));
-  access.write(to, run / kWays, rank, own);
-  writer.launch("sort_merge", {.grid = {product(blocks) * enabled, 1, 1}, .threads = kThreads});
+// Each entry finds its own place, by searching the other runs of its group at once. A warp first places every eighth
+// entry of its piece, which leaves the rest only a few slots to search.
+void merge_runs(const Problem& p, const Runs& from, const Runs& to, const Dim& enabled) {
+  constexpr int kGap = 8;
+  constexpr int kPiece = (ptx::kWarpSize - 1) * kGap;
+  constexpr int kWarps = kThreads / ptx::kWarpSize;
+  KernelWriter writer(p.job.context);
+  start_kernel();
+  const Shape pieces{p.rows, ceil_div(p.length, from.span), ceil_div(from.run_length(p), kPiece)};
+  const ptx::Value number =
+      convert(ptx::block_index(), writer.index_type()) * kWarps + convert(ptx::warp_index(), writer.index_type());
+  ptx::exit_if(number >= writer.size(product(pieces)));
+  const ptx::Values piece = writer.unflatten(number, pieces);
+  const ptx::Value entries = writer.size(from.entries(p), Type::U32);
+  const ptx::Value run_length = writer.size(from.run_length(p), Type::U32);
+  const ptx::Value run = convert(piece[1], Type::U32);
+  const ptx::Value first = run * run_length + convert(piece[2], Type::U32) * kPiece;
+  const ptx::Value end = min(min(first + kPiece, run * run_length + run_length), entries);
+  ptx::exit_if(first >= end);
+  const RowAccess access(p, writer, piece[0]);
+  const EntryArray source = access.read_runs(from);
+  const ptx::Value lane = unsigned_thread() % ptx::kWarpSize;
+
+  std::vector<Search> runs;
+  for (int other = 1; other < kWays; ++other) {
+    const ptx::Value begin =
+        select((run ^ other) < writer.size(pieces[1], Type::U32), (run ^ other) * run_length, entries);
+    runs.push_back({begin, min(begin + run_length, entries), (run ^ other) < run});
+  }
+  const ptx::Values samples = find_places(source, source.load(min(first + lane * kGap, end - 1)).key, runs);
+
+  ptx::for_range(first, end, ptx::kWarpSize, [&](const ptx::Value& start) {
+    const ptx::Value slot = min(start + lane, end - 1);
+    const Entry own = source.load(slot);
+    const ptx::Value sample = (slot - first) / kGap;
+    std::vector<Search> gaps;
+    for (size_t n = 0; n < runs.size(); ++n)
+      gaps.push_back({ptx::shuffle(samples[n], sample), ptx::shuffle(samples[n], sample + 1), runs[n].wins_ties});
+    const ptx::Values places = find_places(source, own.key, gaps);
+    ptx::Value rank = slot - run * run_length;
+    for (size_t n = 0; n < runs.size(); ++n) rank = rank + (places[n] - runs[n].begin);
+    ptx::if_then((start + lane < end) & (rank < writer.size(p.count, Type::U32)),
+                 [&] { access.write(to, run / kWays, rank, own); });
+  });
+  writer.launch("sort_merge", {.grid = {ceil_div(product(pieces), kWarps) * enabled, 1, 1}, .threads = kThreads});
 }
 
 void sort_long_rows(const Problem& p, const Dim& enabled) {

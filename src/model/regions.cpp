@@ -1,0 +1,227 @@
+#include "model/regions.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+#include <span>
+
+#include "base/error.hpp"
+
+namespace kiln {
+namespace {
+
+using Constants = std::map<std::string, Tensor, std::less<>>;
+using Names = std::set<std::string, std::less<>>;
+
+std::vector<const Model*> bodies_of(const ModelNode& node) {
+  std::vector<const Model*> bodies;
+  for (const auto& [name, attribute] : node.attributes) {
+    if (const auto* body = std::get_if<std::shared_ptr<const Model>>(&attribute)) bodies.push_back(body->get());
+  }
+  return bodies;
+}
+
+template <typename T>
+const T* find_attribute(const ModelNode& node, std::string_view name) {
+  const auto attribute = node.attributes.find(name);
+  return attribute == node.attributes.end() ? nullptr : std::get_if<T>(&attribute->second);
+}
+
+const Model& body_of(const ModelNode& node, std::string_view name) {
+  const auto* body = find_attribute<std::shared_ptr<const Model>>(node, name);
+  if (!body) fail(ErrorKind::InvalidArgument, "{} '{}': it has no {}", node.op_type, node.name, name);
+  return **body;
+}
+
+bool has_containers(const Model& model) {
+  return std::ranges::any_of(model.nodes, [](const ModelNode& node) {
+    const std::string& type = node.op_type;
+    const bool is_container =
+        type.starts_with("Optional") || (type.find("Sequence") != std::string::npos && type != "ReverseSequence");
+    return is_container ||
+           std::ranges::any_of(bodies_of(node), [](const Model* body) { return has_containers(*body); });
+  });
+}
+
+// What a node reads, its bodies included.
+Names names_read_by(const ModelNode& node) {
+  Names names(node.inputs.begin(), node.inputs.end());
+  for (const Model* body : bodies_of(node)) {
+    Names inner;
+    for (const ModelValue& output : body->outputs) inner.insert(output.name);
+    for (const ModelNode& member : body->nodes) inner.merge(names_read_by(member));
+    for (const ModelNode& member : body->nodes) {
+      for (const std::string& output : member.outputs) inner.erase(output);
+    }
+    for (const ModelValue& input : body->inputs) inner.erase(input.name);
+    for (const auto& [name, tensor] : body->initializers) inner.erase(name);
+    names.merge(inner);
+  }
+  names.erase("");
+  return names;
+}
+
+Constants visible_in(const Model& model, Constants outer) {
+  for (const ModelValue& input : model.inputs) outer.erase(input.name);
+  for (const auto& [name, tensor] : model.initializers) outer.insert_or_assign(name, tensor);
+  return outer;
+}
+
+bool is_true_constant(const Constants& constants, std::string_view name) {
+  const auto found = constants.find(name);
+  return found != constants.end() && found->second.byte_count() == 1 && *found->second.data != std::byte{0};
+}
+
+bool never_ends_loop(const Model& body, const Constants& outer) {
+  if (body.inputs.size() < 2 || body.outputs.empty()) return false;
+  std::string condition = body.outputs[0].name;
+  for (auto node = body.nodes.rbegin(); node != body.nodes.rend(); ++node) {
+    if (node->op_type == "Identity" && node->outputs.at(0) == condition) condition = node->inputs.at(0);
+  }
+  return condition == body.inputs[1].name || is_true_constant(visible_in(body, outer), condition);
+}
+
+bool is_short_loop(const ModelNode& loop, const Constants& constants) {
+  const auto limit = loop.inputs.empty() ? constants.end() : constants.find(loop.inputs[0]);
+  if (limit == constants.end() || limit->second.type != DType::I64 || limit->second.element_count() != 1) return false;
+  int64_t trips = 0;
+  std::memcpy(&trips, limit->second.data.get(), sizeof trips);
+  return trips <= kMostUnrolledTrips && never_ends_loop(body_of(loop, "body"), constants);
+}
+
+size_t scanned_count(const ModelNode& scan) {
+  const auto* count = find_attribute<int64_t>(scan, "num_scan_inputs");
+  if (!count || *count < 1 || *count > std::ssize(scan.inputs) ||
+      scan.inputs.size() != body_of(scan, "body").inputs.size()) {
+    fail(ErrorKind::InvalidArgument, "Scan '{}': num_scan_inputs, its inputs and those of its body do not agree",
+         scan.name);
+  }
+  return static_cast<size_t>(*count);
+}
+
+bool is_short_scan(const ModelNode& scan, const Model& model) {
+  const auto input = std::ranges::find(model.inputs, scan.inputs.end()[-static_cast<ptrdiff_t>(scanned_count(scan))],
+                                       &ModelValue::name);
+  if (input == model.inputs.end() || !input->shape) return false;
+  int64_t axis = scan_setting(scan, "scan_input_axes", 0);
+  if (axis < 0) axis += std::ssize(*input->shape);
+  return axis >= 0 && axis < std::ssize(*input->shape) && (*input->shape)[axis] >= 0 &&
+         (*input->shape)[axis] <= kMostUnrolledTrips;
+}
+
+bool has_driven_nodes(const Model& model, const Constants& outer, bool is_in_loop);
+
+// Unrolling a loop inside another would multiply their sizes.
+bool is_driven(const ModelNode& node, const Model& model, const Constants& constants, bool is_in_loop) {
+  if (!node.domain.empty() || (node.op_type != "If" && node.op_type != "Loop" && node.op_type != "Scan")) return false;
+  const bool is_loop = node.op_type != "If";
+  if (is_loop &&
+      (is_in_loop || !(node.op_type == "Loop" ? is_short_loop(node, constants) : is_short_scan(node, model))))
+    return true;
+  return std::ranges::any_of(
+      bodies_of(node), [&](const Model* body) { return has_driven_nodes(*body, constants, is_in_loop || is_loop); });
+}
+
+bool has_driven_nodes(const Model& model, const Constants& outer, bool is_in_loop) {
+  if (std::ranges::all_of(model.nodes, [](const ModelNode& node) { return bodies_of(node).empty(); })) return false;
+  const Constants constants = visible_in(model, outer);
+  return std::ranges::any_of(model.nodes,
+                             [&](const ModelNode& node) { return is_driven(node, model, constants, is_in_loop); });
+}
+
+Model body_that_takes_slices(const ModelNode& scan) {
+  Model body = body_of(scan, "body");
+  const size_t scanned = scanned_count(scan);
+  const std::vector<ModelValue> slices(body.inputs.end() - static_cast<ptrdiff_t>(scanned), body.inputs.end());
+  body.inputs.resize(body.inputs.size() - scanned);
+  for (size_t number = 0; number < scanned; ++number) {
+    const std::string& name = slices[number].name;
+    // No exporter writes a newline in a name.
+    const std::vector<std::string> operands{name + "\nwhole", name + "\nposition"};
+    body.inputs.insert(body.inputs.end(), {{operands[0]}, {operands[1]}});
+    body.nodes.insert(body.nodes.begin(), {scan.name,
+                                           "",
+                                           "Gather",
+                                           scan.opset,
+                                           operands,
+                                           {name},
+                                           {{"axis", scan_setting(scan, "scan_input_axes", number)}}});
+  }
+  return body;
+}
+
+Region cut(const Model& model, const Constants& outer, bool is_outermost);
+
+DrivenNode cut_node(const ModelNode& node, const Constants& constants) {
+  if (node.op_type == "If")
+    return {node,
+            {cut(body_of(node, "then_branch"), constants, false), cut(body_of(node, "else_branch"), constants, false)}};
+  if (node.op_type == "Scan") return {node, {cut(body_that_takes_slices(node), constants, false)}};
+  Model body = body_of(node, "body");
+  if (never_ends_loop(body, constants)) body.outputs[0].name.clear();
+  return {node, {cut(body, constants, false)}};
+}
+
+// Gives a run of nodes the inputs, constants and outputs that make it a model. `needed` is what later steps read.
+void close_piece(Model& piece, const Constants& constants, std::span<const ModelValue> declared, Names& needed) {
+  Names read;
+  for (const ModelNode& node : piece.nodes) read.merge(names_read_by(node));
+  for (const ModelNode& node : piece.nodes) {
+    for (const std::string& output : node.outputs) {
+      read.erase(output);
+      if (!output.empty() && needed.contains(output)) piece.outputs.push_back({output});
+    }
+  }
+  for (const std::string& name : read) {
+    const auto input = std::ranges::find(declared, name, &ModelValue::name);
+    if (const auto constant = constants.find(name); constant != constants.end()) {
+      piece.initializers.insert(*constant);
+    } else {
+      piece.inputs.push_back(input == declared.end() ? ModelValue{name} : *input);
+    }
+  }
+  if (!piece.outputs.empty()) needed.merge(read);
+}
+
+Region cut(const Model& model, const Constants& outer, bool is_outermost) {
+  const Constants constants = visible_in(model, outer);
+  const Model undeclared;
+  Region region{model.inputs, model.outputs, model.initializers};
+  for (const ModelNode& node : model.nodes) {
+    // What a body declares about its inputs may be wrong.
+    if (is_driven(node, is_outermost ? model : undeclared, constants, false)) {
+      region.steps.emplace_back(cut_node(node, constants));
+      continue;
+    }
+    if (region.steps.empty() || !std::holds_alternative<Model>(region.steps.back()))
+      region.steps.emplace_back(Model{model.name});
+    std::get<Model>(region.steps.back()).nodes.push_back(node);
+  }
+
+  Names needed;
+  for (const ModelValue& output : model.outputs) needed.insert(output.name);
+  for (auto step = region.steps.rbegin(); step != region.steps.rend(); ++step) {
+    if (auto* piece = std::get_if<Model>(&*step)) {
+      close_piece(*piece, constants, is_outermost ? std::span(model.inputs) : std::span<const ModelValue>(), needed);
+    } else {
+      needed.merge(names_read_by(std::get<DrivenNode>(*step).node));
+    }
+  }
+  std::erase_if(region.steps, [](const auto& step) {
+    return std::holds_alternative<Model>(step) && std::get<Model>(step).outputs.empty();
+  });
+  return region;
+}
+
+}  // namespace
+
+bool has_driven_nodes(const Model& model) { return !has_containers(model) && has_driven_nodes(model, {}, false); }
+
+Region cut_into_regions(const Model& model) { return cut(model, {}, true); }
+
+int64_t scan_setting(const ModelNode& scan, std::string_view name, size_t number) {
+  const auto* values = find_attribute<std::vector<int64_t>>(scan, name);
+  return values && number < values->size() ? (*values)[number] : 0;
+}
+
+}  // namespace kiln

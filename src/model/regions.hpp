@@ -1,0 +1,41 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "model/model.hpp"
+
+// A model cut up around the loops that the host must drive.
+namespace kiln {
+
+// A loop that may run longer than this is not unrolled.
+inline constexpr int64_t kMostUnrolledTrips = 64;
+
+struct Region;
+
+// A Loop or a Scan, or an If that contains one.
+struct DrivenNode {
+  ModelNode node;
+  // A Loop's or a Scan's body, or an If's two branches. A Scan's takes its states and then, for each scanned input,
+  // the whole tensor and a position in it. A Loop's first output has no name if the body never ends the loop.
+  std::vector<Region> bodies;
+};
+
+struct Region {
+  std::vector<ModelValue> inputs;
+  std::vector<ModelValue> outputs;
+  std::map<std::string, Tensor, std::less<>> constants;  // its own, not those of enclosing regions
+  // A Model here is a run of nodes that compile together. Its inputs have names, but types only if they are declared.
+  std::vector<std::variant<Model, DrivenNode>> steps;
+};
+
+// False for a model with sequences or optionals, which cannot pass between steps.
+bool has_driven_nodes(const Model& model);
+Region cut_into_regions(const Model& model);
+
+// An element of a Scan's attribute, such as "scan_input_axes"; 0 where there is none.
+int64_t scan_setting(const ModelNode& scan, std::string_view name, size_t number);
+
+}  // namespace kiln
