@@ -75,11 +75,16 @@ class Inliner {
     if (node.outputs.empty() || expressions_of(node.primitive).empty() != std::holds_alternative<Conv>(node.primitive))
       return;
     const ValueId output = node.outputs[0];
-    follows_anchor_[output] = !std::holds_alternative<Map>(node.primitive);
+    bool is_element_for_element = false;
+    bool needs_statistic = false;
     for (const ValueId source : values_read_by(node)) {
-      if (follows_anchor_[source] && product(graph_[source].shape) == product(graph_[output].shape))
-        follows_anchor_[output] = true;
+      if (!follows_anchor_[source]) continue;
+      const bool is_same_size = product(graph_[source].shape) == product(graph_[output].shape);
+      is_element_for_element |= is_same_size;
+      needs_statistic |= !is_same_size && stems_from_statistic(source);
     }
+    follows_anchor_[output] =
+        !std::holds_alternative<Map>(node.primitive) || (is_element_for_element && !needs_statistic);
   }
 
   // The statistics of a softmax or a norm share a kernel with the map that applies them.
@@ -156,6 +161,22 @@ class Inliner {
     return std::none_of(loads.begin(), loads.end(), [&](const Expr& load) { return is_constant_[load.id()]; });
   }
 
+  // Copies of a float expression may round differently, and `x == max(x)` must see the same x on both sides.
+  static bool is_compared_with_tensor(ValueId value, const Node& reader) {
+    bool found = false;
+    for (const Expr& expr : expressions_of(reader.primitive)) {
+      visit(expr, [&](const Expr& part) {
+        if (part.op() < Op::Eq || !is_float(part.operand(0).type())) return;
+        for (const int side : {0, 1}) {
+          const Expr& own = part.operand(side);
+          const Expr& other = part.operand(1 - side);
+          found |= own.op() == Op::Load && own.id() == value && other.has_loads() && other != own;
+        }
+      });
+    }
+    return found;
+  }
+
   bool is_worth_inlining(ValueId value, const Expr& body, const Size& size) const {
     const std::vector<int>& readers = readers_[value];
     const double count = count_of(graph_[value].shape);
@@ -163,6 +184,7 @@ class Inliner {
     bool is_read_by_maps_alone = true;
     for (const int reader : readers) {
       const Node& node = graph_.nodes[reader];
+      if (readers.size() > 1 && is_compared_with_tensor(value, node)) return false;
       double& most = evaluations[family_[reader]];
       most = std::max(most, iterations_of(reader) * static_cast<double>(loads_of(value, node).size()));
       is_read_by_maps_alone &= std::holds_alternative<Map>(node.primitive);
@@ -204,7 +226,9 @@ class Inliner {
       return (!is_precomputed || runs_at_load) && can_inline(value, body, size, reader);
     };
 
-    const bool is_free = is_view(body) || (!body.has_loads() && size.operations <= 4 * kCheapBody);
+    const DType type = graph_[value].type;
+    const bool only_moves = is_view(body) && (body.storage_type() == type || type == body.type());  // without rounding
+    const bool is_free = only_moves || (!body.has_loads() && size.operations <= 4 * kCheapBody);
     if (what_ == Inlining::Views && !is_free) return false;
     const bool all_possible = std::all_of(readers.begin(), readers.end(), is_possible);
     // A view that must be stored anyway serves all its readers, and its source may then need no storing.

@@ -11,6 +11,11 @@ namespace {
 // The profiler's first stamps have nothing between them, which shows what a stamp costs.
 constexpr int kIdleStamps = 6;
 
+// The first piece is short, since the GPU idles until it has been patched.
+constexpr int kCallsOfFirstPiece = 7;
+constexpr int kCallsPerPiece = 13;
+constexpr int kRunsUntilNewForm = 6;
+
 }  // namespace
 
 std::vector<int> add_calls(KernelGraph& graph, const BoundProgram& binding, int stage, bool dependent_launch) {
@@ -44,30 +49,63 @@ StageLauncher::StageLauncher(BoundProgram& binding, int stage, Services& service
 
 void StageLauncher::launch(CUstream stream, bool capturing) {
   if (stamps_) drop_graph();
-  catch_up();
+  const std::span<const int> changed = binding_.refresh(stage_);
+  const bool was_in_pieces = !pieces_.empty();
+  note_changes(changed.size());
+  if (was_in_pieces != wants_pieces_ && (graph_ || was_in_pieces)) discard_graphs();
+  if (!keeps_structure(changed)) drop_graph();
   // Inside one graph, the driver would choose the streams.
   if (section_.lanes.count > 1 && !services_.options.user_aux_streams.empty()) return launch_on_aux_streams(stream);
-  if (!graph_ && launched_before_ && graphs_work_ && !capturing) try_to_build_graph();
+  const bool is_new = !graph_ && pieces_.empty();
+  if (is_new && launched_before_ && graphs_work_ && !capturing) try_to_build_graph();
   launched_before_ = true;
-  if (!graph_) return launch_plainly(stream);
-  graph_->launch(stream);
+  if (graph_) {
+    if (!is_new) patch(*graph_, changed, section_.first_call, section_.end_call);
+    graph_->launch(stream);
+  } else if (!pieces_.empty()) {
+    for (Piece& piece : pieces_) {
+      if (!is_new) patch(piece.graph, changed, piece.first_call, piece.end_call);
+      piece.graph.launch(stream);
+    }
+  } else {
+    return launch_plainly(stream);
+  }
   services_.counters.graph_launches.fetch_add(1, std::memory_order_relaxed);
 }
 
+void StageLauncher::note_changes(size_t count) {
+  const bool is_heavy = count > kCallsPerPiece + kCallsOfFirstPiece && section_.lanes.count == 1;
+  runs_against_form_ = is_heavy == wants_pieces_ ? 0 : runs_against_form_ + 1;
+  if (runs_against_form_ < kRunsUntilNewForm) return;
+  wants_pieces_ = is_heavy;
+  runs_against_form_ = 0;
+}
+
 // Patching a node costs far less than launching its kernel, so a graph is kept for as long as its shape allows.
-void StageLauncher::catch_up() {
-  const std::span<const int> changed = binding_.refresh(stage_);
-  if (!graph_) return;
+bool StageLauncher::keeps_structure(std::span<const int> changed) const {
+  if (!graph_ && pieces_.empty()) return true;
+  return std::ranges::all_of(
+      changed, [&](int call) { return (nodes_[call - section_.first_call] < 0) == binding_.is_skipped(call); });
+}
+
+void StageLauncher::patch(KernelGraph& graph, std::span<const int> changed, int first_call, int end_call) {
+  int patched = 0;
   for (const int call : changed) {
     const int node = nodes_[call - section_.first_call];
-    if ((node < 0) != binding_.is_skipped(call)) return drop_graph();
-    if (node >= 0) graph_->update(node, binding_.call(call));
+    if (node < 0 || call < first_call || call >= end_call) continue;
+    graph.update(node, binding_.call(call));
+    ++patched;
   }
-  if (!changed.empty()) services_.counters.nodes_patched += std::ssize(changed);
+  if (patched > 0) services_.counters.nodes_patched += patched;
+}
+
+void StageLauncher::discard_graphs() {
+  graph_.reset();
+  pieces_.clear();
 }
 
 void StageLauncher::drop_graph() {
-  graph_.reset();
+  discard_graphs();
   stamps_.reset();
   launched_before_ = false;
 }
@@ -77,13 +115,33 @@ void StageLauncher::try_to_build_graph() {
     build_graph();
     ++services_.counters.graphs_built;
   } catch (const Error& error) {
-    graph_.reset();
+    discard_graphs();
     graphs_work_ = false;
     services_.logger().log(Severity::Warning, "Launching without a CUDA graph, since {}.", error.what());
   }
 }
 
+void StageLauncher::build_pieces() {
+  nodes_.clear();
+  int room = 0;
+  for (int call = section_.first_call; call < section_.end_call; ++call) {
+    if (binding_.is_skipped(call)) {
+      nodes_.push_back(-1);
+      continue;
+    }
+    if (room == 0) {
+      room = pieces_.empty() ? kCallsOfFirstPiece : kCallsPerPiece;
+      pieces_.emplace_back().first_call = call;
+    }
+    --room;
+    nodes_.push_back(pieces_.back().graph.append(binding_.call(call), services_.options.dependent_launch));
+    pieces_.back().end_call = call + 1;
+  }
+  for (Piece& piece : pieces_) piece.graph.instantiate();
+}
+
 void StageLauncher::build_graph() {
+  if (wants_pieces_) return build_pieces();
   nodes_ = add_calls(graph_.emplace(), binding_, stage_, services_.options.dependent_launch);
   graph_->instantiate();
 }
@@ -152,7 +210,9 @@ void StageLauncher::build_profile_graph(CUstream stream) {
 // A kernel's duration is what it adds to a chain of kernels that do not overlap, the cost of its launch included.
 void StageLauncher::profile(CUstream stream, std::vector<KernelEvent>& events) {
   if (!stamps_) drop_graph();
-  catch_up();
+  const std::span<const int> changed = binding_.refresh(stage_);
+  if (!keeps_structure(changed)) drop_graph();
+  if (graph_) patch(*graph_, changed, section_.first_call, section_.end_call);
   if (!graph_) build_profile_graph(stream);
   graph_->launch(stream);
   std::vector<uint64_t> times(stamp_memory_.bytes() / sizeof(uint64_t));

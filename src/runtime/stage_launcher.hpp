@@ -20,7 +20,19 @@ class StageLauncher {
   void profile(CUstream stream, std::vector<KernelEvent>& events);
 
  private:
-  void catch_up();
+  // While most calls change from run to run, they form several graphs, and the GPU runs one as the host patches the
+  // next.
+  struct Piece {
+    KernelGraph graph;
+    int first_call = 0;
+    int end_call = 0;
+  };
+
+  void note_changes(size_t count);
+  bool keeps_structure(std::span<const int> changed) const;
+  void patch(KernelGraph& graph, std::span<const int> changed, int first_call, int end_call);
+  void discard_graphs();
+  void build_pieces();
   void drop_graph();
   void try_to_build_graph();
   void build_graph();
@@ -39,6 +51,9 @@ class StageLauncher {
       events_;  // for auxiliary streams: one for each call that another waits for, then one for each lane
   std::optional<Stamps> stamps_;  // set while the graph is the profiler's
   Block stamp_memory_;
+  bool wants_pieces_ = false;
+  int runs_against_form_ = 0;
+  std::vector<Piece> pieces_;
   std::optional<KernelGraph> graph_;
   std::vector<int> nodes_;  // of each call; -1 if it is skipped
 };

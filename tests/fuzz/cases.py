@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 from drafting import KEEPS_ITS_TYPE, RUNS, TOLERANCE, Draft, make_model
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper, printer
 from steps import STEPS
 
 from support import device
@@ -88,7 +88,7 @@ class Case:
 
     def describe(self):
         shapes = {x.name: [array.shape for array in self.values[x.name]] for x in self.inputs}
-        graph = helper.printable_graph(self.model(self.is_half).graph)
+        graph = printer.to_text(self.model(self.is_half).graph)
         return f"{self.options}\n{shapes}\n{graph}\n{self._small_constants()}"
 
     def _small_constants(self):

@@ -33,3 +33,12 @@ def test_a_maximum_equals_one_of_its_elements(axis):
     peaks = graph.Cast(graph.Equal(y, graph.ReduceMax(y, [axis])), to=TensorProto.FLOAT16)
     (found,) = kiln_session(graph.model(peaks)).run(None, {"x": random((16, 40), np.float16)})
     assert found.any(axis).all()
+
+
+@pytest.mark.parametrize("fusion", ["0", "1"])
+def test_a_maximum_equals_an_element_that_was_computed_in_a_wider_type(fusion):
+    graph = Graph()
+    y = graph.Resize(graph.input("x", np.float16, [None, 2, 5, 9]), None, [1.0, 1.0, 2.0, 2.0], mode="linear")
+    peaks = graph.Cast(graph.Equal(y, graph.ReduceMax(y, [2])), to=TensorProto.FLOAT16)
+    session = kiln_session(graph.model(peaks), kiln_fusion=fusion)
+    assert session.run(None, {"x": random((3, 2, 5, 9), np.float16)})[0].any(2).all()

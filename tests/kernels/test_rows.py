@@ -88,3 +88,13 @@ def test_a_long_norm_reads_its_input_once_for_both_statistics(tmp_path, offset):
     model, feeds = single_node("InstanceNormalization", x, scale, bias, constants=(1, 2), dynamic=False)
     check_plan(tmp_path, model, feeds, reference=lambda x0: normalize(x0, (2, 3)))
     assert kernels(tmp_path) == ["reduce_rows", "reduce_rows", "pointwise"]
+
+
+def test_a_spelt_out_norm_after_a_product_is_one_kernel(tmp_path):
+    g = Graph()
+    x = g.input("x", np.float32, ["rows", 32])
+    y = g.Add(g.MatMul(x, random([32, 32], scale=0.2)), x)
+    centred = g.Sub(y, g.ReduceMean(y, [-1]))
+    model = g.model(g.Div(centred, g.Sqrt(g.Add(g.ReduceMean(g.Pow(centred, 2.0), [-1]), 1e-5))))
+    check_plan(tmp_path, model, {"x": random([9, 32])}, specialize=False, optimize=False)
+    assert kernels(tmp_path) == ["matmul", "reduce_rows"]

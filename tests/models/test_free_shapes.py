@@ -131,7 +131,7 @@ def test_an_untidy_file_is_as_fast_as_a_clean_one():
 
 
 CHAIN = """
-import resource, time, numpy as np
+import re, time, numpy as np
 import onnxruntime_ep_kiln as kiln
 from support import Graph, kiln_session, random
 
@@ -143,21 +143,25 @@ def chain(blocks):
         x = g.Softmax(g.Add(x, y))
     return g.model(x).SerializeToString()
 
+def peak_megabytes():
+    return int(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1]) / 1024
+
 def start(model):
     session = kiln_session(model, optimize=False, kiln_specialize="none")
     assert np.allclose(session.run(None, dict(x=random([3, 16])))[0].sum(1), 1, atol=1e-5)
 
 start(chain(2))
-model, memory, begin = chain({nodes} // 5), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
+model, memory, begin = chain({nodes} // 5), peak_megabytes(), time.process_time()
 start(model)
-print(time.process_time() - begin, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory) / 1024)
+print(time.process_time() - begin, peak_megabytes() - memory)
 """
 
 
 @pytest.mark.full
+@pytest.mark.simulator  # which keeps the driver's own time and memory out of it
 def test_compiling_grows_about_linearly_with_the_graph():
     (small_s, small_mb), (large_s, large_mb) = (
         map(float, run_python(CHAIN.format(nodes=nodes)).stdout.split()) for nodes in (2000, 20000)
     )
     print(f"\n2,000 nodes: {small_s:.2f} s, {small_mb:.0f} MB; 20,000 nodes: {large_s:.2f} s, {large_mb:.0f} MB")
-    assert large_s <= 20 * small_s and large_mb <= 20 * small_mb
+    assert large_s <= 20 * small_s and 0 < large_mb <= 20 * small_mb

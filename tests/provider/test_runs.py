@@ -187,3 +187,18 @@ def test_onnx_runtimes_own_helpers_reach_the_gpu():
         given.update_inplace(values)
         session.run_with_iobinding(binding)
         assert_close(result.numpy(), affine(values))
+
+
+def test_a_long_chain_follows_shapes_that_keep_changing_and_then_settle():
+    g = Graph()
+    y = g.input("x", np.float32, ["rows", 8])
+    for layer in range(30):
+        y = g.Sin(g.MatMul(y, random([8, 8], seed=layer, scale=0.3)))
+    rows = [*range(3, 15), 0, *range(15, 25), *[30] * 10]
+    session = check(
+        g.model(y),
+        *({"x": random([n, 8], seed=run)} for run, n in enumerate(rows)),
+        kiln_specialize="none",
+        tolerance=1e-4,
+    )
+    assert kiln.statistics(session)[0]["graphs_built"] <= 5
