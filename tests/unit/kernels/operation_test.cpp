@@ -8,6 +8,7 @@
 #include <random>
 
 #include "base/error.hpp"
+#include "base/platform.hpp"
 #include "cuda/context.hpp"
 #include "cuda/launching.hpp"
 #include "graph/scalar.hpp"
@@ -97,6 +98,8 @@ Module compile_and_load(std::string text) {
 class Operations : public testing::TestWithParam<std::tuple<int, DType>> {
  protected:
   void SetUp() override {
+    std::string reason;
+    if (!open_library("libcuda.so.1", reason)) setenv("KILN_SIMULATE", "sm_90", 0);
     ASSERT_FALSE(devices().usable.empty()) << devices().why_none;
     target_ = limited_target(devices().usable[0], std::get<0>(GetParam()), 0);
     context_ = GpuContext::primary(devices().usable[0]);
