@@ -76,17 +76,13 @@ void lower_scan(Context& c) {
   const int64_t scanned = c.integer("num_scan_inputs");
   const auto carried = static_cast<int>(c.input_count() - scanned);
   if (scanned < 1 || carried < 0 || carried > c.output_count()) c.reject("num_scan_inputs is {}", scanned);
-  const auto setting = [&](std::string_view name, size_t number) {
-    const std::vector<int64_t> values = c.integers(name);
-    return number < values.size() ? values[number] : 0;
-  };
   std::vector<Binding> state;
   for (int number = 0; number < carried; ++number) state.push_back(c.binding(number));
   std::vector<std::pair<Operand, int>> sources;
   Dim length;
   for (int number = 0; number < scanned; ++number) {
     const Operand x = c.input(carried + number);
-    sources.emplace_back(x, c.axis(setting("scan_input_axes", number), x.rank()));
+    sources.emplace_back(x, c.axis(scan_setting(c.node(), "scan_input_axes", number), x.rank()));
     length = number == 0 ? x.shape[sources[0].second] : c.same(length, x.shape[sources.back().second], "the lengths");
   }
   const int64_t trips = c.fixed(length);
@@ -95,7 +91,7 @@ void lower_scan(Context& c) {
   std::vector<std::vector<Operand>> collected(c.output_count() - carried);
   for (int64_t trip = 0; trip < trips; ++trip) {
     for (const auto& [x, axis] : sources) {
-      const bool backward = setting("scan_input_directions", state.size() - carried) != 0;
+      const bool backward = scan_setting(c.node(), "scan_input_directions", state.size() - carried) != 0;
       state.push_back(Binding::of(take(c, x, axis, backward ? trips - 1 - trip : trip).id));
     }
     state = run_body(c, "body", state, c.output_count());
@@ -106,9 +102,9 @@ void lower_scan(Context& c) {
   for (int number = 0; number < carried; ++number) c.set_binding(number, state[number]);
   for (size_t number = 0; number < collected.size(); ++number) {
     const int output = carried + static_cast<int>(number);
-    if (setting("scan_output_directions", number) != 0) std::ranges::reverse(collected[number]);
+    if (scan_setting(c.node(), "scan_output_directions", number) != 0) std::ranges::reverse(collected[number]);
     c.set_output(output, stack_trips(c, collected[number], c.body("body").outputs.at(output),
-                                     setting("scan_output_axes", number)));
+                                     scan_setting(c.node(), "scan_output_axes", number)));
   }
 }
 
