@@ -22,16 +22,30 @@ enum class DType : uint8_t {
   U32 = 12,
   U64 = 13,
   BF16 = 16,
+  F8E4M3 = 17,  // FLOAT8E4M3FN
+  F8E4M3Uz = 18,
+  F8E5M2 = 19,
+  F8E5M2Uz = 20,
+  U4 = 21,
+  I4 = 22,
+  F4E2M1 = 23,
+  F8E8M0 = 24,
 };
 
 bool is_known(DType type);
 bool is_float(DType type);
 bool is_integer(DType type);  // false for Bool
 bool is_signed(DType type);
-int size_of(DType type);  // in bytes
+bool is_small_float(DType type);    // of 8 or 4 bits
+bool is_sub_byte(DType type);       // two elements share a byte, the first in its low half
+bool is_low_precision(DType type);  // either of those
+int bits_of(DType type);
+int size_of(DType type);  // in bytes; not for a sub-byte type
+int64_t bytes_for(DType type, int64_t elements);
 std::string_view name_of(DType type);
 
-// The type in which elements are computed: floats narrower than 32 bits are only a storage format.
+// The type in which elements are computed: floats narrower than 32 bits and integers narrower than 8
+// are only storage formats.
 DType compute_type(DType type);
 
 inline std::string_view format_as(DType type) { return name_of(type); }

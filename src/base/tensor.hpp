@@ -19,7 +19,7 @@ struct Tensor {
   static Tensor view_of(DType type, std::vector<int64_t> shape, const void* bytes);
 
   int64_t element_count() const;
-  int64_t byte_count() const { return element_count() * size_of(type); }
+  int64_t byte_count() const { return bytes_for(type, element_count()); }
 };
 
 }  // namespace kiln

@@ -47,6 +47,8 @@ Target target_of(const Device& device, Target target) {
     target.memory_bytes_per_cycle = 2 * memory_khz * bus_bytes / clock_khz;
 
   if (lacks_tensor_cores(device)) target.tensor_cores = false;
+  constexpr int kFirstDriverWithFp8Mma = 12040;
+  if (driver().version < kFirstDriverWithFp8Mma) target.fp8_mma = false;
   return target;
 }
 

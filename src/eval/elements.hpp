@@ -12,7 +12,7 @@ namespace kiln::eval {
 
 inline Scalar element_of(const Tensor& tensor, int64_t number) {
   KILN_ASSERT(number >= 0 && number < tensor.element_count());
-  return read_scalar(tensor.type, tensor.data.get() + number * size_of(tensor.type));
+  return read_scalar(tensor.type, tensor.data.get(), number);
 }
 
 // A tensor that is being written.
@@ -25,7 +25,7 @@ struct Output {
 
   void set(int64_t number, const Scalar& x) const {
     KILN_ASSERT(number >= 0 && number < tensor.element_count());
-    write_scalar(x, tensor.type, bytes + number * size_of(tensor.type));
+    write_scalar(x, tensor.type, bytes, number);
   }
 
   Tensor tensor;

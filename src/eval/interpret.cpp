@@ -109,7 +109,7 @@ class Formula {
       }
       number = number * tensor.shape[axis] + position;
     }
-    return read_scalar(tensor.type, tensor.data.get() + number * size_of(tensor.type));
+    return read_scalar(tensor.type, tensor.data.get(), number);
   }
 
   const State& state_;
@@ -170,6 +170,21 @@ class NodeRunner {
         ++weight;
       });
       return sum.total();
+    });
+  }
+
+  void operator()(const ScaledMatMul& matmul) {
+    const int64_t depth = input(0).shape[1];
+    const auto factor = [&](size_t side, int64_t k) {
+      const int64_t row = state_.axes[1 + side];
+      const Tensor& scales = input(2 + side);
+      return element_of(input(side), row * depth + k).real *
+             element_of(scales, row * scales.shape[1] + k / matmul.block).real;
+    };
+    fill([&] {
+      Scalar sum{DType::F64};
+      for (int64_t k = 0; k < depth; ++k) sum.real += factor(0, k) * factor(1, k);
+      return sum;
     });
   }
 

@@ -42,6 +42,10 @@ Dim offset_of(const Graph& graph, ValueId value, std::span<const Dim> position) 
   return dot(position, strides_of(graph[value]));
 }
 
+Dim bytes_for(DType type, const Dim& elements) {
+  return is_sub_byte(type) ? ceil_div(elements, 2) : elements * size_of(type);
+}
+
 Dim span_of(const Value& value) {
   if (value.strides.empty()) return product(value.shape);
   Dim last = 0;
@@ -71,7 +75,8 @@ bool has_aligned_rows(const Graph& graph, const Expr& operand, int axis) {
   const auto [start, components] = decompose(offset_of(graph, operand), uint64_t{1} << axis);
   if (components.size() != 1 || components[0].coefficient != 1) return false;
   const Atom* atom = components[0].varying.as_atom();
-  return atom && atom->kind == AtomKind::Axis && start.is_multiple_of(kChunkBytes / size_of(operand.storage_type()));
+  return atom && atom->kind == AtomKind::Axis &&
+         start.is_multiple_of(8 * kChunkBytes / bits_of(operand.storage_type()));
 }
 
 }  // namespace kiln

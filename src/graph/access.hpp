@@ -19,6 +19,7 @@ Dim offset_of(const Graph& graph, ValueId value, std::span<const Dim> position);
 
 // The elements from a value's first to its last, padding included.
 Dim span_of(const Value& value);
+Dim bytes_for(DType type, const Dim& elements);
 
 // The load that should decide the order of loops: the one from the largest tensor.
 std::optional<Expr> dominant_load(const Graph& graph, const Expr& expr, const TypicalSizes& typical);

@@ -20,7 +20,7 @@ enum class Op : uint8_t {
   Index,    // a Dim, as I64
   Load,     // an element of a value; the operands are its position, in range unless a Branch skips the load
   Result,   // a value that the enclosing primitive supplies, such as an attention score
-  Cast,     // float to integer truncates and saturates, with NaN giving 0; to Bool tests for nonzero
+  Cast,     // float to integer truncates and saturates, with NaN giving 0; to Bool tests for nonzero; see SmallFloat
   Bitcast,  // between types of one size, 32 or 64 bits
   Select,   // condition, if true, if false: both sides may be evaluated
   Branch,   // the same, but the side not taken reads no memory and reports no fault

@@ -27,12 +27,19 @@ struct Reduce {
 };
 
 // out[i...] = sum over k < depth of a * b, where k is the axis after the output's. An output axis that only `a` uses
-// is a row, one that only `b` uses is a column, and the others are batch axes. Both are of `operand_type`'s precision.
+// is a row, one that only `b` uses is a column, and the others are batch axes. Both are of `operand_type`'s precision,
+// and integers add up in the output's type.
 struct MatMul {
   Expr a;
   Expr b;
   Dim depth;
   DType operand_type;
+};
+
+// inputs: codes [rows, depth] and [columns, depth], then their scales [rows, depth / block] and [columns, depth /
+// block]. out[0, row, column] = sum over the depth of both codes times both scales. A pass makes these.
+struct ScaledMatMul {
+  int block;
 };
 
 // inputs: [batch, channels, spatial...] and weights [filters, channels / groups, window...], of one type.

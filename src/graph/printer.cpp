@@ -26,6 +26,7 @@ std::string describe(const Attention& attention) {
                 attention.score.to_string());
 }
 
+std::string describe(const ScaledMatMul& matmul) { return format("matmul scaled in blocks of {}", matmul.block); }
 std::string describe(const ReadBack& read) { return format("read back from s{}", read.first_symbol); }
 std::string describe(const Scan& scan) {
   return format("scan {} along {}{}{}", name_of(combiner_of(scan.op)), scan.axis, scan.exclusive ? " exclusive" : "",

@@ -9,11 +9,12 @@
 
 #include "base/error.hpp"
 #include "base/half.hpp"
+#include "base/small_float.hpp"
 
 namespace kiln {
 namespace {
 
-int width_of(DType type) { return type == DType::Bool ? 1 : 8 * size_of(type); }
+int width_of(DType type) { return type == DType::Bool ? 1 : bits_of(type); }
 
 Scalar truth(bool value) { return {DType::Bool, value ? 1 : 0}; }
 
@@ -21,11 +22,13 @@ Scalar wrapped(DType type, uint64_t bits) {
   if (type == DType::Bool) return truth(bits != 0);
   const int spare = 64 - width_of(type);
   const uint64_t top = bits << spare;
-  return {type, is_signed(type) ? static_cast<int64_t>(top) >> spare : static_cast<int64_t>(top >> spare)};
+  return {compute_type(type),
+          is_signed(type) ? static_cast<int64_t>(top) >> spare : static_cast<int64_t>(top >> spare)};
 }
 
 Scalar rounded(DType type, double value) {
   static_assert(std::numeric_limits<float>::is_iec559, "narrowing must overflow to infinity");
+  if (is_small_float(type)) return {DType::F32, 0, from_small_float(to_small_float(value, type), type)};
   switch (type) {
     case DType::F16: return {DType::F32, 0, from_f16(to_f16(value))};
     case DType::BF16: return {DType::F32, 0, from_bf16(to_bf16(value))};
@@ -160,6 +163,7 @@ Scalar integer_to_real(const Scalar& x, DType type) {
 
 // The low bytes are the stored element.
 uint64_t to_bits(const Scalar& x, DType storage_type) {
+  if (is_small_float(storage_type)) return to_small_float(x.real, storage_type);
   switch (storage_type) {
     case DType::F16: return to_f16(x.real);
     case DType::BF16: return to_bf16(x.real);
@@ -170,6 +174,7 @@ uint64_t to_bits(const Scalar& x, DType storage_type) {
 }
 
 Scalar from_bits(uint64_t bits, DType storage_type) {
+  if (is_small_float(storage_type)) return {DType::F32, 0, from_small_float(static_cast<uint32_t>(bits), storage_type)};
   switch (storage_type) {
     case DType::F16: return {DType::F32, 0, from_f16(static_cast<uint16_t>(bits))};
     case DType::BF16: return {DType::F32, 0, from_bf16(static_cast<uint16_t>(bits))};
@@ -209,15 +214,22 @@ Scalar convert(const Scalar& x, DType type) {
 
 Scalar reinterpret(const Scalar& x, DType type) { return from_bits(to_bits(x, x.type), type); }
 
-Scalar read_scalar(DType storage_type, const std::byte* bytes) {
+Scalar read_scalar(DType storage_type, const std::byte* bytes, int64_t number) {
+  if (is_sub_byte(storage_type))
+    return from_bits(std::to_integer<uint64_t>(bytes[number / 2]) >> (number % 2 * 4) & 15, storage_type);
   uint64_t bits = 0;
-  std::memcpy(&bits, bytes, size_of(storage_type));
+  std::memcpy(&bits, bytes + number * size_of(storage_type), size_of(storage_type));
   return from_bits(bits, storage_type);
 }
 
-void write_scalar(const Scalar& x, DType storage_type, std::byte* bytes) {
+void write_scalar(const Scalar& x, DType storage_type, std::byte* bytes, int64_t number) {
   const uint64_t bits = to_bits(x.type == compute_type(storage_type) ? x : convert(x, storage_type), storage_type);
-  std::memcpy(bytes, &bits, size_of(storage_type));
+  if (is_sub_byte(storage_type)) {
+    const int64_t shift = number % 2 * 4;
+    bytes[number / 2] = (bytes[number / 2] & ~(std::byte{15} << shift)) | static_cast<std::byte>(bits & 15) << shift;
+    return;
+  }
+  std::memcpy(bytes + number * size_of(storage_type), &bits, size_of(storage_type));
 }
 
 }  // namespace kiln

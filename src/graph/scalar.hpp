@@ -12,8 +12,8 @@ Scalar compute(Op op, const Scalar& a, const Scalar& b);
 Scalar convert(const Scalar& x, DType type);
 Scalar reinterpret(const Scalar& x, DType type);
 
-// The bytes need no alignment.
-Scalar read_scalar(DType storage_type, const std::byte* bytes);
-void write_scalar(const Scalar& x, DType storage_type, std::byte* bytes);
+// Element `number` of those that start at `bytes`, which need no alignment.
+Scalar read_scalar(DType storage_type, const std::byte* bytes, int64_t number = 0);
+void write_scalar(const Scalar& x, DType storage_type, std::byte* bytes, int64_t number = 0);
 
 }  // namespace kiln

@@ -73,6 +73,7 @@ class Verifier {
       expect(scan->axis >= 0 && scan->axis < rank, "a scan's axis is out of range");
     }
     if (std::holds_alternative<Sort>(primitive)) expect_ranks({std::max(rank, 1)}, {rank, rank});
+    if (std::holds_alternative<ScaledMatMul>(primitive)) expect_ranks({2, 2, 2, 2}, {3});
     if (std::holds_alternative<Compact>(primitive)) expect_ranks({rank}, {1, 0});
     if (std::holds_alternative<Suppress>(primitive)) expect_ranks({3, 2, 0, 0}, {2});
     if (std::holds_alternative<Recurrence>(primitive)) {

@@ -24,7 +24,7 @@ const ptx::Value& lane_of(const Values& values, size_t lane) { return values[val
 bool needs_exact_operands(const Expr& expr) {
   const Op op = expr.op();
   return !is_float(expr.type()) || (op >= Op::Floor && op <= Op::Trunc) || (op >= Op::Sin && op <= Op::Tan) ||
-         op == Op::Rem || op == Op::Pow || op == Op::Bitcast;
+         op == Op::Rem || op == Op::Pow || op == Op::Bitcast || (op == Op::Cast && is_small_float(expr.storage_type()));
 }
 
 // Whether `factor` is sigmoid(x), or the sigmoid of a positive multiple of x.
@@ -43,6 +43,13 @@ Dim at_lane(const Dim& dim, int lane_axis, int lane) {
     if ((atom->axes >> lane_axis & 1) == 0) return Dim::of(atom);
     return atom->kind == AtomKind::Axis ? std::optional<Dim>(lane) : std::nullopt;
   });
+}
+
+// For a sub-byte type, the byte that holds the element.
+ptx::Address element_at(KernelWriter& kernel, const ptx::Address& start, DType type, const Dim& offset,
+                        std::span<const ptx::Value> axes) {
+  return is_sub_byte(type) ? kernel.element(start, 1, floor_div(offset, 2), axes)
+                           : kernel.element(start, size_of(type), offset, axes);
 }
 
 }  // namespace
@@ -98,10 +105,16 @@ class ExpressionWriter::Evaluation {
       });
     }
 
-    const auto read = [&](int lane, int count) {
-      const ptx::Address row = start.element(lane_of(indirect, lane), size_of(type));
-      const ptx::Address address =
-          kernel_.element(row, size_of(type), at_lane(offset, writer_.lane_axis_, lane), site_.axes);
+    const auto read = [&](int lane, int count) -> Values {
+      const Dim own = at_lane(offset, writer_.lane_axis_, lane);
+      if (is_sub_byte(type) && count == 1) {
+        const ptx::Value number = (lane_of(indirect, lane) + kernel_.index(own, site_.axes)).assume_natural();
+        const ptx::Value byte = writer_.fetch(start + number / 2, DType::U8, 1, lane_of(guard, lane)).words[0];
+        return unpack ? ptx::unpack(Values{byte >> (number % 2 * 4)}, type, 1) : Values{byte};
+      }
+      const ptx::Value& rows = lane_of(indirect, lane);
+      const ptx::Address row = is_sub_byte(type) ? start + (rows >> 1) : start.element(rows, size_of(type));
+      const ptx::Address address = element_at(kernel_, row, type, own, site_.axes);
       if (!unpack) return writer_.fetch(address, type, count, lane_of(guard, lane)).words;
       return writer_.load(address, type, count, lane_of(guard, lane));
     };
@@ -157,9 +170,10 @@ class ExpressionWriter::Evaluation {
       return evaluate(expr.operand(number), taken, accuracy);
     };
     const Values if_true = side(1);
-    // A load that is skipped gives zero already.
+    // A load that is skipped gives zero already, in every format that has one.
     const Expr& otherwise = expr.operand(2);
-    if (expr.op() == Op::Branch && expr.operand(1).op() == Op::Load && otherwise == constant(otherwise.type(), 0))
+    if (expr.op() == Op::Branch && expr.operand(1).op() == Op::Load && otherwise == constant(otherwise.type(), 0) &&
+        expr.operand(1).storage_type() != DType::F8E8M0)
       return if_true;
     return each_lane({condition, if_true, side(2)}, [](const Values& in) { return ptx::select(in[0], in[1], in[2]); });
   }
@@ -231,7 +245,7 @@ Values ExpressionWriter::axes_for(const Site& site, int lane) const {
 ExpressionWriter::Loaded& ExpressionWriter::fetch(const ptx::Address& address, DType type, int count,
                                                   const ptx::Value& guard) {
   Loaded& loaded = loaded_[format("{} {} {} {} {}", address.base, address.offset, type, count, guard)];
-  const int bytes = count * size_of(type);
+  const int bytes = static_cast<int>(bytes_for(type, count));
   if (!loaded.words.empty()) return loaded;
   for (int offset = 0; offset < bytes; offset += kWidestLoad) {
     const Values words = ptx::load_words(address + offset, std::min(bytes, kWidestLoad), guard);
@@ -264,15 +278,18 @@ void ExpressionWriter::prefetch(const Expr& expr, const Site& site, int axis) {
   for (const Expr& load : unconditional_loads(expr)) {
     if (!load.uses_axis(axis)) continue;
     const Dim offset = at_lane(offset_of(kernel_.context().graph(), load), lane_axis_, 0);
-    ptx::prefetch_to_l2(kernel_.element(kernel_.reads(kernel_.context().buffer_of(load.id())),
-                                        size_of(load.storage_type()), offset, site.axes));
+    ptx::prefetch_to_l2(element_at(kernel_, kernel_.reads(kernel_.context().buffer_of(load.id())), load.storage_type(),
+                                   offset, site.axes));
   }
 }
 
 void ExpressionWriter::store(const Store& store, const Site& site, const ptx::Value& guard) {
   const Graph& graph = kernel_.context().graph();
   const DType type = graph[store.value].type;
-  const Values elements = evaluate(store.body, site);
+  // Storing rounds just as the cast does.
+  const bool is_rounded = is_small_float(type) && store.body.op() == Op::Cast && store.body.storage_type() == type &&
+                          store.body.operand(0).type() == DType::F32;
+  const Values elements = evaluate(is_rounded ? store.body.operand(0) : store.body, site);
   const Dim offset = offset_of(graph, store.value, store.position);
   const ptx::Address start = kernel_.writes(kernel_.context().buffer_of(store.value));
 
@@ -289,8 +306,15 @@ void ExpressionWriter::store(const Store& store, const Site& site, const ptx::Va
     }
   }
   for (int lane = 0; lane < (offset.uses_axis(lane_axis_) ? lanes_ : 1); lane += run) {
-    const ptx::Address address = kernel_.element(start, size_of(type), at_lane(offset, lane_axis_, lane), site.axes);
-    ptx::store_vector(address, type, std::span(elements).subspan(lane, run), guard);
+    const Dim own = at_lane(offset, lane_axis_, lane);
+    if (is_sub_byte(type) && run == 1) {
+      const ptx::Value number = kernel_.index(own, site.axes);
+      const ptx::Value is_last = number == kernel_.size(span_of(graph[store.value]) - 1);
+      ptx::store_nibble(start, number, type, elements[lane], is_last, guard);
+    } else {
+      ptx::store_vector(element_at(kernel_, start, type, own, site.axes), type, std::span(elements).subspan(lane, run),
+                        guard);
+    }
   }
 }
 

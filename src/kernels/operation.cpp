@@ -21,7 +21,7 @@ ptx::Value real(const ptx::Value& like, double value) { return ptx::Value::real(
 Type unsigned_type(DType type) { return size_of(type) == 8 ? Type::U64 : Type::U32; }
 
 ptx::Value wrap(const ptx::Value& x, DType type) {
-  const int spare = 32 - 8 * size_of(type);
+  const int spare = 32 - bits_of(type);
   if (spare <= 0) return x;
   return is_signed(type) ? x << spare >> spare : x & integer(type, 0xffffffff >> spare);
 }
@@ -167,15 +167,16 @@ ptx::Value integer_operation(Op op, DType type, const ptx::Value& a, const ptx::
 ptx::Value real_to_integer(const ptx::Value& x, DType type) {
   ptx::Value result = convert(x, ptx::register_type(type));
   // The hardware takes NaN to zero only when both types have 32 bits.
-  if (x.type() == Type::F64 || size_of(type) == 8) result = select(x == x, result, integer(type, 0));
-  if (size_of(type) >= 4) return result;
-  const int64_t limit = int64_t{1} << (8 * size_of(type) - (is_signed(type) ? 1 : 0));
+  if (x.type() == Type::F64 || bits_of(type) == 64) result = select(x == x, result, integer(type, 0));
+  if (bits_of(type) >= 32) return result;
+  const int64_t limit = int64_t{1} << (bits_of(type) - (is_signed(type) ? 1 : 0));
   return max(min(result, integer(type, limit - 1)), integer(type, is_signed(type) ? -limit : 0));
 }
 
-ptx::Value round_to_16_bits(const ptx::Value& x, DType from, DType to) {
-  // An integer that F32 would round is beyond the range of F16 anyway.
-  const bool rounds_twice = from == DType::F64 || (is_integer(from) && size_of(from) >= 4 && to == DType::BF16);
+ptx::Value round_to_narrow_float(const ptx::Value& x, DType from, DType to) {
+  // An integer that F32 would round is beyond the range of the other formats anyway.
+  const bool rounds_twice =
+      from == DType::F64 || (is_integer(from) && size_of(from) >= 4 && (to == DType::BF16 || to == DType::F8E8M0));
   const std::array single{rounds_twice ? round_to_odd_f32(x) : convert(x, Type::F32)};
   return ptx::unpack(ptx::pack(single, to), to, 1)[0];
 }
@@ -216,10 +217,10 @@ ptx::Value emit_cast(const ptx::Value& x, DType from, DType to_storage_type) {
     return select(x, integer(to, 1), integer(to, 0));
   }
   if (to == DType::Bool) return x != (is_float(from) ? real(x, 0) : integer(from, 0));
-  if (is_float(to)) return size_of(to) == 2 ? round_to_16_bits(x, from, to) : convert(x, type);
+  if (is_float(to)) return bits_of(to) < 32 ? round_to_narrow_float(x, from, to) : convert(x, type);
   if (is_float(from)) return real_to_integer(x, to);
   // The source's sign decides how it widens.
-  const bool widens = size_of(to) == 8 && size_of(from) < 8;
+  const bool widens = bits_of(to) == 64 && bits_of(from) < 64;
   return widens ? bitcast(convert(x, is_signed(from) ? Type::I64 : Type::U64), type) : wrap(convert(x, type), to);
 }
 

@@ -55,12 +55,12 @@ void generate(const Group& group, const PointwiseTactic& tactic, StepContext& co
 
 // As many lanes as make the narrowest access 16 bytes wide and keep a store in one piece.
 int widest_lanes(const Group& group, const Graph& graph) {
-  int narrowest = 8;
+  int narrowest = 64;
   for (const Store& store : group.stores) {
-    narrowest = std::min(narrowest, size_of(graph[store.value].type));
-    for (const Expr& load : loads_in(store.body)) narrowest = std::min(narrowest, size_of(load.storage_type()));
+    narrowest = std::min(narrowest, bits_of(graph[store.value].type));
+    for (const Expr& load : loads_in(store.body)) narrowest = std::min(narrowest, bits_of(load.storage_type()));
   }
-  int lanes = static_cast<int>(std::gcd<int64_t>(std::min(kChunkBytes / narrowest, 8), group.extents[0].divisor()));
+  int lanes = static_cast<int>(std::gcd<int64_t>(std::min(8 * kChunkBytes / narrowest, 8), group.extents[0].divisor()));
   for (; lanes > 1; lanes /= 2) {
     const Dim element = Dim::axis(0, floor_div(group.extents[0], lanes)) * lanes + Dim::axis(kLaneAxis, lanes);
     const Store first = at(group.stores[0], Index{element});

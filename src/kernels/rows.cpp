@@ -304,7 +304,8 @@ int widest_lanes(const Group& group, const Graph& graph) {
   for (int lanes = static_cast<int>(std::gcd<int64_t>(8, along.divisor())); lanes > 1; lanes /= 2) {
     const RowShape shape(group, lanes);
     for (const Expr& load : loads_in(group.reductions[0].body.at(shape.axes(Dim::axis(1, shape.length))))) {
-      if (lanes * size_of(load.storage_type()) <= kChunkBytes && is_vector(offset_of(graph, load), kLaneAxis, lanes))
+      if (lanes * bits_of(load.storage_type()) <= 8 * kChunkBytes &&
+          is_vector(offset_of(graph, load), kLaneAxis, lanes))
         return lanes;
     }
   }

@@ -14,7 +14,8 @@ struct Tactic {
   std::string name;
   double cycles;  // the cost model's estimate
   std::function<void(StepContext&)> generate;
-  std::string family;  // tactics of one family are near variants, of which tuning need only try the best
+  std::string family;        // tactics of one family are near variants, of which tuning need only try the best
+  bool is_unproven = false;  // has instructions that Kiln has never run on hardware, so only the tuner adopts it
 };
 
 // Each gives at least one tactic, or fails because the target has too little shared memory.

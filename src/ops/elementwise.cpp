@@ -4,6 +4,7 @@
 
 #include "ops/context.hpp"
 #include "ops/formulas.hpp"
+#include "ops/quantization.hpp"
 
 namespace kiln {
 
@@ -105,9 +106,17 @@ void lower_clip(Context& c) {
   }));
 }
 
-void lower_cast(Context& c) { c.set_output(c.convert(c.input(0), c.type("to", DType::Undefined))); }
+void set_converted(Context& c, DType type) {
+  const Operand x = c.input(0);
+  if (!is_low_precision(type) || x.type == type) return c.set_output(c.convert(x, type));
+  c.set_output(c.map(type, x.shape, [&](const Index& i) {
+    return is_float(type) ? narrowed(c, x(i), type) : cast(cast(x(i), DType::I64), type);
+  }));
+}
 
-void lower_cast_like(Context& c) { c.set_output(c.convert(c.input(0), c.input(1).type)); }
+void lower_cast(Context& c) { set_converted(c, c.type("to", DType::Undefined)); }
+
+void lower_cast_like(Context& c) { set_converted(c, c.input(1).type); }
 
 // Expressions hold 16-bit floats as F32, so their bits are put together from those of the wider float.
 Expr bits_of_half(const Expr& x, DType type) {
@@ -274,8 +283,8 @@ constexpr Operator kOperators[] = {
     {"BitwiseNot", 18, Types::Integers, 1, 1, "", function<Op::Not>},
     {"BitwiseOr", 18, Types::Integers, 2, 1, "", combination<Op::Or>},
     {"BitwiseXor", 18, Types::Integers, 2, 1, "", combination<Op::Xor>},
-    {"Cast", 6, Types::Any, 1, 1, "round_mode saturate to", lower_cast},
-    {"CastLike", 15, Types::Any, 2, 1, "round_mode saturate", lower_cast_like},
+    {"Cast", 6, Types::Any, 1, 1, "round_mode=up|down|nearest saturate to", lower_cast},
+    {"CastLike", 15, Types::Any, 2, 1, "round_mode=up|down|nearest saturate", lower_cast_like},
     {"Ceil", 6, Types::Floats, 1, 1, "", function<Op::Ceil>},
     {"Celu", 12, Types::Floats, 1, 1, "alpha", unary<celu>},
     {"Clip", 6, Types::Numbers, 3, 1, "max min", lower_clip},

@@ -137,7 +137,7 @@ Expr from_symbol_bits(const Dim& bits, DType type) {
 
 Range range_of_symbol_bits(DType type) {
   if (type == DType::Bool) return {0, 1};
-  if (size_of(type) == 8) return {};
+  if (bits_of(type) == 64) return {};
   const int64_t values = int64_t{1} << (8 * size_of(compute_type(type)));
   return is_float(type) || is_signed(type) ? Range{-values / 2, values / 2 - 1} : Range{0, values - 1};
 }

@@ -142,9 +142,9 @@ Dim Lowering::run_number() {
 
 std::optional<Tensor> tensor_of(DType type, const Shape& shape, const std::vector<Expr>& elements) {
   if (!std::ranges::all_of(elements, is_constant)) return std::nullopt;
-  std::vector<std::byte> bytes((elements.size() + 1) * size_of(type));
-  for (size_t number = 0; number < elements.size(); ++number) {
-    write_scalar(elements[number].scalar(), type, &bytes[number * size_of(type)]);
+  std::vector<std::byte> bytes(bytes_for(type, std::ssize(elements) + 1));
+  for (int64_t number = 0; number < std::ssize(elements); ++number) {
+    write_scalar(elements[number].scalar(), type, bytes.data(), number);
   }
   std::vector<int64_t> sizes;
   for (const Dim& size : shape) sizes.push_back(size.constant());

@@ -1,6 +1,10 @@
-// Linear quantisation to whole bytes or more.
-#include <algorithm>
+#include "ops/quantization.hpp"
 
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "base/small_float.hpp"
 #include "ops/convolution.hpp"
 #include "ops/formulas.hpp"
 #include "ops/matmul.hpp"
@@ -8,6 +12,41 @@
 #include "ops/slicing.hpp"
 
 namespace kiln {
+namespace {
+
+// A cast to E8M0 rounds up, so the other modes first make their argument a power of two.
+Expr power_of_two(const Expr& x, std::string_view mode) {
+  const Expr magnitude = apply(Op::Abs, x);
+  if (mode == "up") return magnitude;
+  const DType word = x.type() == DType::F64 ? DType::U64 : DType::U32;
+  const int64_t unit = int64_t{1} << (x.type() == DType::F64 ? 52 : 23);  // of the exponent
+  const Expr bits = bitcast(magnitude, word) + integer_constant(word, mode == "nearest" ? unit / 2 : 0);
+  const Expr power = bitcast(bits & integer_constant(word, -unit), x.type());
+  // The two smallest powers lie at the edge of F32's subnormals.
+  const Expr is_tiny = less(magnitude, like(x, mode == "nearest" ? 0x1.8p-127 : 0x1p-126));
+  return select(equal(x, x), select(is_tiny, like(x, 0), power), x);
+}
+
+}  // namespace
+
+Expr narrowed(const Context& c, const Expr& value, DType type) {
+  const Expr x = is_float(value.type()) ? value : cast(value, DType::F64);
+  const SmallFloat format = SmallFloat::of(type);
+  const double largest = largest_small_float(type);
+  const bool saturates = c.flag("saturate", true) || type == DType::F4E2M1;
+  const Expr nan = like(x, std::numeric_limits<double>::quiet_NaN());
+  if (type == DType::F8E8M0) {
+    const Expr power = power_of_two(x, c.text("round_mode", "up"));
+    return cast(saturates ? power : select(less(like(x, largest), power), nan, power), type);
+  }
+  if (saturates) return cast(format.has_infinity ? clip(x, like(x, -largest), like(x, largest)) : x, type);
+  // Halfway to the next step, the even code wins.
+  const Expr limit = like(x, largest + std::ldexp(1.0, std::ilogb(largest) - format.mantissa_bits - 1));
+  const Expr overflows = apply(format.largest_code % 2 == 0 ? Op::Lt : Op::Le, limit, apply(Op::Abs, x));
+  const Expr beyond = format.has_infinity ? x * like(x, std::numeric_limits<double>::infinity()) : nan;
+  return cast(select(overflows, beyond, x), type);
+}
+
 namespace {
 
 // A scale or a zero point for each position of a tensor.
@@ -44,7 +83,10 @@ Expr quantized(const Expr& ratio, const Expr& zero_point, DType type) {
   return cast(apply(Op::Round, ratio) + real(zero_point), type);
 }
 
-Expr centered(const Expr& x, const Expr& zero_point) { return cast(x, DType::I32) - cast(zero_point, DType::I32); }
+Expr centered(const Expr& x, const Expr& zero_point) {
+  if (is_float(x.type())) return x - real(zero_point);
+  return cast(x, DType::I32) - cast(zero_point, DType::I32);
+}
 
 DType type_or(const Context& c, int input, DType fallback) {
   return c.has_input(input) ? c.input(input).type : fallback;
@@ -57,7 +99,8 @@ void lower_quantize(Context& c) {
   const Parameter scale = parameter(c, 1, x.shape, c.integer("axis", 1), c.integer("block_size", 0));
   const Parameter zero_point = parameter(c, 2, x.shape, c.integer("axis", 1), c.integer("block_size", 0));
   c.set_output(c.map(type, x.shape, [&](const Index& i) {
-    return quantized(real(cast(cast(x(i), precision) / cast(scale(i), precision), precision)), zero_point(i), type);
+    const Expr ratio = real(cast(cast(x(i), precision) / cast(scale(i), precision), precision));
+    return is_float(type) ? narrowed(c, ratio + real(zero_point(i)), type) : quantized(ratio, zero_point(i), type);
   }));
 }
 
@@ -273,7 +316,7 @@ void lower_linear_concat(Context& c) {
 
 constexpr Operator kOperators[] = {
     {"ConvInteger", 10, Types::Integers, 4, 1, kConvAttributes, lower_conv_integer},
-    {"DequantizeLinear", 10, Types::Integers, 3, 1, "axis block_size output_dtype", lower_dequantize},
+    {"DequantizeLinear", 10, Types::Numbers, 3, 1, "axis block_size output_dtype", lower_dequantize},
     {"DynamicQuantizeLinear", 11, Types::Floats, 1, 3, "", lower_dynamic_quantize},
     {"MatMulInteger", 10, Types::Integers, 4, 1, "", lower_matmul_integer},
     {"QLinearConv", 10, Types::Integers, 9, 1, kConvAttributes, lower_linear_conv},

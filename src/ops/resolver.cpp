@@ -72,7 +72,8 @@ Resolver::Source Resolver::source_of(ValueId value) {
 
 Resolver::Source Resolver::classify(const Value& value) const {
   if (value.kind == ValueKind::Constant) return Source::Host;
-  if (value.kind != ValueKind::Computed) return is_float(value.type) ? Source::Device : Source::IntegerInputs;
+  if (value.kind != ValueKind::Computed)
+    return is_float(value.type) || is_sub_byte(value.type) ? Source::Device : Source::IntegerInputs;
   const Node& node = graph_.nodes[value.number];
   const auto* reduce = std::get_if<Reduce>(&node.primitive);
   if (reduce ? !small_count(reduce->extents) : !std::holds_alternative<Map>(node.primitive)) return Source::Device;
@@ -127,7 +128,7 @@ Expr Resolver::definition_of(const Element& element, Mode mode) {
     const Dim number = flatten(element.position, value.shape);
     if (!number.is_constant() || source == Source::Device) return {};
     if (value.kind == ValueKind::Constant) {
-      return constant(read_scalar(value.type, value.tensor.data.get() + number.constant() * size_of(value.type)));
+      return constant(read_scalar(value.type, value.tensor.data.get(), number.constant()));
     }
     const Symbol symbol{.kind = Symbol::Kind::InputElement, .input = value.number, .position = number.constant()};
     return from_symbol_bits(graph_.add_symbol(symbol, range_of_symbol_bits(value.type)), value.type);

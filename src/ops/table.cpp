@@ -103,8 +103,22 @@ std::string_view name_of(Types types) {
   }
 }
 
-std::optional<std::string> why_not_types(const std::vector<std::string>& names, std::span<const DType> types) {
+// These only convert or move elements.
+bool takes_low_precision(const Operator& row) {
+  constexpr std::string_view kNames =
+      "Cast CastLike Concat Constant ConstantOfShape DequantizeLinear Expand Flatten Gather Identity If IsInf IsNaN "
+      "Pad "
+      "QuantizeLinear Reshape Shape Size Slice Split Squeeze Transpose Unsqueeze com.microsoft::DequantizeLinear "
+      "com.microsoft::GatherBlockQuantized com.microsoft::QuantizeLinear";
+  const std::vector<std::string_view> names = split(kNames, ' ');
+  return row.name.starts_with("trt::") || std::ranges::find(names, row.name) != names.end();
+}
+
+std::optional<std::string> why_not_types(const Operator& row, const std::vector<std::string>& names,
+                                         std::span<const DType> types) {
   for (size_t number = 0; number < std::min(names.size(), types.size()); ++number) {
+    if (is_low_precision(types[number]) && !takes_low_precision(row))
+      return format("{} is not supported for {}, the type of '{}'", row.name, types[number], names[number]);
     if (types[number] == DType::Undefined || is_known(types[number])) continue;
     return format("'{}' has ONNX element type {}, which is not supported", names[number],
                   static_cast<int>(types[number]));
@@ -139,9 +153,9 @@ std::optional<std::string> why_unsupported(const ModelNode& node, std::span<cons
                                            std::span<const DType> output_types, std::span<const InputFacts> facts,
                                            bool host_may_drive_loops) {
   if (auto reason = why_not_in_table(node)) return reason;
-  if (auto reason = why_not_types(node.inputs, input_types)) return reason;
-  if (auto reason = why_not_types(node.outputs, output_types)) return reason;
   const Operator& row = *find_operator(node);
+  if (auto reason = why_not_types(row, node.inputs, input_types)) return reason;
+  if (auto reason = why_not_types(row, node.outputs, output_types)) return reason;
   const std::span<const DType> leading = input_types.empty() ? output_types : input_types;
   if (!leading.empty() && leading[0] != DType::Undefined && !contains(row.types, leading[0])) {
     return format("{} is supported for {}, not {}", row.name, name_of(row.types), leading[0]);
@@ -159,7 +173,8 @@ std::string operator_table_markdown() {
     });
     const int last = last_opset(*row);
     const std::string opsets = row->first_opset == last ? format("{}", last) : format("{}-{}", row->first_opset, last);
-    text += format("| {} | {} | {} | {} |\n", name, opsets, name_of(row->types), attributes);
+    const char* more = takes_low_precision(*row) ? ", low precision" : "";
+    text += format("| {} | {} | {}{} | {} |\n", name, opsets, name_of(row->types), more, attributes);
   }
   return text;
 }

@@ -117,7 +117,7 @@ class PlanBuilder final : public StepContext {
   }
 
  private:
-  Dim bytes_of(ValueId id) const { return span_of(graph_[id]) * size_of(graph_[id].type); }
+  Dim bytes_of(ValueId id) const { return bytes_for(graph_[id].type, span_of(graph_[id])); }
 
   BufferId add_buffer(Buffer::Kind kind, int number, const Dim& bytes) {
     plan_.buffers.push_back({kind, number, bytes});

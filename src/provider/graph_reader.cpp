@@ -125,7 +125,7 @@ const char* name_of(const OrtValueInfo* value) {
 std::optional<DType> tensor_type_of(const OrtValueInfo* value) {
   const OrtTensorTypeAndShapeInfo* const info = tensor_info_of(value);
   if (info == nullptr) return std::nullopt;
-  return static_cast<DType>(ask<ONNXTensorElementDataType>(ort().GetTensorElementType, info));
+  return element_type_of(ask<ONNXTensorElementDataType>(ort().GetTensorElementType, info));
 }
 
 bool is_container(const OrtValueInfo* value) {

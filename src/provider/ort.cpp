@@ -92,12 +92,20 @@ OrtOwned<OrtKeyValuePairs> make_pairs(const KeyValues& entries) {
   return OrtOwned<OrtKeyValuePairs>(pairs);
 }
 
+DType element_type_of(ONNXTensorElementDataType type) {
+  // ONNX Runtime numbers E8M0 after the 2-bit integers, and ONNX before them.
+  constexpr int kE8M0 = ONNX_TENSOR_ELEMENT_DATA_TYPE_INT2 + 1;
+  if (static_cast<int>(type) == kE8M0) return DType::F8E8M0;
+  const bool has_two_bits = type == ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT2 || type == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT2;
+  return static_cast<DType>(static_cast<int>(type) + (has_two_bits ? 1 : 0));
+}
+
 TensorView view_of(const OrtValue* value) {
   ONNXTensorElementDataType type{};
   const int64_t* sizes = nullptr;
   size_t rank = 0;
   check(ort().GetTensorElementTypeAndShapeDataReference(value, &type, &sizes, &rank));
-  return {static_cast<DType>(type), {sizes, rank}, const_cast<void*>(ask<const void*>(ort().GetTensorData, value))};
+  return {element_type_of(type), {sizes, rank}, const_cast<void*>(ask<const void*>(ort().GetTensorData, value))};
 }
 
 size_t byte_count(const OrtValue* value) { return ask<size_t>(ort().GetTensorSizeInBytes, value); }

@@ -91,6 +91,7 @@ struct TensorView {
   void* data = nullptr;
 };
 
+DType element_type_of(ONNXTensorElementDataType type);
 TensorView view_of(const OrtValue* value);
 size_t byte_count(const OrtValue* value);
 Place place_of(const OrtMemoryDevice* device);

@@ -1,5 +1,6 @@
 #include "ptx/builder.hpp"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <unordered_map>
@@ -33,6 +34,8 @@ struct Builder::State {
   std::array<int, kRegisterClasses.size()> register_counts{};
   int label_count = 0;
   int nesting = 1;
+  int ptx_version = target.ptx_version();
+  std::string architecture = target.ptx_target();
 
   std::unordered_map<std::string, Value> specials;
   std::unordered_map<std::string, Value> computed;
@@ -183,8 +186,8 @@ Value Builder::tensor_map_parameter() {
 
 std::string Builder::finish(const Header& header) {
   const State& kernel = *state_;
-  std::string text =
-      format(".version {}\n.target {}\n.address_size 64\n\n", kernel.target.ptx_version(), kernel.target.ptx_target());
+  std::string text = format(".version {}.{}\n.target {}\n.address_size 64\n\n", kernel.ptx_version / 10,
+                            kernel.ptx_version % 10, kernel.architecture);
   if (kernel.specials.contains("smem")) text += ".extern .shared .align 1024 .b8 smem[];\n\n";
   text += format(".visible .entry {}(\n  {}\n)\n", header.name, join(kernel.parameters, ",\n  "));
   text += format(".reqntid {}, 1, 1\n.minnctapersm {}\n", header.threads, header.min_blocks_per_processor);
@@ -199,6 +202,9 @@ std::string Builder::finish(const Header& header) {
 }
 
 const Target& target() { return state().target; }
+
+void require_ptx_version(int version) { state().ptx_version = std::max(state().ptx_version, version); }
+void require_exact_architecture() { state().architecture = format("sm_{}a", target().sm); }
 
 Value new_register(Type type) { return Value::in_register(type, state().register_counts[register_class(type)]++); }
 

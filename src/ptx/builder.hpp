@@ -152,6 +152,10 @@ Value to_register(const Value& value);
 Value pure(std::string_view opcode, Type result, std::initializer_list<Value> operands);
 // Reads a special register or a symbol's address, once, at the kernel's start.
 Value special(std::string_view name, Type type);
+// For an instruction that needs a newer PTX than the target's usual one, as 10 * major + minor.
+void require_ptx_version(int version);
+// For an instruction that only this very architecture has.
+void require_exact_architecture();
 // Any instruction, without its semicolon; it runs where `guard` is true.
 void emit(std::string_view instruction, const Value& guard = true);
 std::string braces(std::span<const Value> values);  // "{a, b}"

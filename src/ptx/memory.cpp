@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.hpp"
+#include "ptx/small_float.hpp"
 
 namespace kiln::ptx {
 namespace {
@@ -17,6 +18,11 @@ std::string access_type(int bytes) { return bytes <= 4 ? format("u{}", 8 * bytes
 
 std::string operand_list(std::span<const Value> words) {
   return words.size() == 1 ? to_register(words[0]).text() : braces(words);
+}
+
+int whole_bytes(DType type, int count) {
+  KILN_ASSERT(count * kiln::bits_of(type) % 8 == 0);
+  return count * kiln::bits_of(type) / 8;
 }
 
 Value zero_word() { return Value::integer(Type::U32, 0); }
@@ -37,11 +43,12 @@ Value pack_floats(const Value& low, const Value& high, DType type) {
 }
 
 Value unpack_element(std::span<const Value> words, DType type, size_t number) {
-  const auto bits = static_cast<size_t>(size_of(type)) * 8;
+  const auto bits = static_cast<size_t>(kiln::bits_of(type));
   if (bits == 64) return bitcast(join_halves(words[2 * number], words[2 * number + 1]), register_type(type));
   const Value& word = words[number * bits / 32];
   const int shift = static_cast<int>(number * bits % 32);
   if (bits == 32) return bitcast(word, register_type(type));
+  if (is_small_float(type)) return unpack_small_float(word, type, shift / static_cast<int>(bits));
   if (type == DType::F16)
     return pure("cvt.f32.f16", Type::F32, {to_register(shift == 0 ? low_half(word) : high_half(word))});
   if (type == DType::BF16) return bitcast(shift == 0 ? word << 16 : word & 0xffff0000U, Type::F32);
@@ -80,7 +87,7 @@ Type register_type(DType type) {
     case DType::F32: return Type::F32;
     case DType::F64: return Type::F64;
     default:
-      if (size_of(type) == 8) return kiln::is_signed(type) ? Type::I64 : Type::U64;
+      if (kiln::bits_of(type) == 64) return kiln::is_signed(type) ? Type::I64 : Type::U64;
       return kiln::is_signed(type) ? Type::I32 : Type::U32;
   }
 }
@@ -109,7 +116,7 @@ Values unpack(std::span<const Value> words, DType type, int count) {
 }
 
 Values pack(std::span<const Value> elements, DType type) {
-  const int bits = 8 * size_of(type);
+  const int bits = kiln::bits_of(type);
   Values words;
   for (size_t number = 0; number < elements.size(); ++number) {
     const Value element = typed(elements[number], register_type(type));
@@ -118,6 +125,9 @@ Values pack(std::span<const Value> elements, DType type) {
       words.insert(words.end(), {low_half(element), high_half(element)});
     } else if (bits == 32) {
       words.push_back(bitcast(element, Type::U32));
+    } else if (is_small_float(type)) {
+      const size_t count = std::min<size_t>(32 / bits, elements.size() - number);
+      if (shift == 0) words.push_back(pack_small_floats(elements.subspan(number, count), type));
     } else if (kiln::is_float(type)) {
       if (shift == 0)
         words.push_back(pack_floats(element, number + 1 < elements.size() ? elements[number + 1] : 0.0F, type));
@@ -131,7 +141,7 @@ Values pack(std::span<const Value> elements, DType type) {
 }
 
 Values load_vector(const Address& address, DType type, int count, const Value& guard) {
-  const int bytes = count * size_of(type);
+  const int bytes = whole_bytes(type, count);
   Values words;
   for (int offset = 0; offset < bytes; offset += kWidestAccess) {
     const Values part = load_words(address + offset, std::min(bytes, kWidestAccess), guard);
@@ -141,7 +151,7 @@ Values load_vector(const Address& address, DType type, int count, const Value& g
 }
 
 void store_vector(const Address& address, DType type, std::span<const Value> elements, const Value& guard) {
-  const int bytes = static_cast<int>(elements.size()) * size_of(type);
+  const int bytes = whole_bytes(type, static_cast<int>(elements.size()));
   const Values words = pack(elements, type);
   for (int offset = 0; offset < bytes; offset += kWidestAccess) {
     const std::span<const Value> part = std::span(words).subspan(offset / 4, std::min<size_t>(words.size(), 4));
@@ -153,6 +163,17 @@ Value load(const Address& address, DType type, const Value& guard) { return load
 
 void store(const Address& address, DType type, const Value& element, const Value& guard) {
   store_vector(address, type, Values{element}, guard);
+}
+
+void store_nibble(const Address& start, const Value& number, DType type, const Value& element, const Value& is_last,
+                  const Value& guard) {
+  const Value place = number.assume_natural();
+  const Address word = start.element(place / 8, 4);
+  const Value shift = convert(place % 8, Type::U32) * 4;
+  // The spare half of the last byte is zero.
+  const Value field = convert(select(is_last & (place % 2 == 0), 0xff, 0xf), Type::U32);
+  emit(format("red.global.and.b32 {}, {}", word.text(), ~(field << shift)), guard);
+  emit(format("red.global.or.b32 {}, {}", word.text(), pack(Values{element}, type)[0] << shift), guard);
 }
 
 Value atomic_add(const Address& address, const Value& value) {

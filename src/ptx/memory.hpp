@@ -43,11 +43,16 @@ void store_words(const Address& address, std::span<const Value> words, int bytes
 Values unpack(std::span<const Value> words, DType type, int count);
 Values pack(std::span<const Value> elements, DType type);
 
-// `count` consecutive elements, a power of two, aligned to their total size or to 16 bytes.
+// `count` consecutive elements, a power of two, aligned to their total size or to 16 bytes. They fill
+// whole bytes.
 Values load_vector(const Address& address, DType type, int count, const Value& guard = true);
 void store_vector(const Address& address, DType type, std::span<const Value> elements, const Value& guard = true);
 Value load(const Address& address, DType type, const Value& guard = true);
 void store(const Address& address, DType type, const Value& element, const Value& guard = true);
+
+// One element of a sub-byte type. Any other thread may be storing its neighbours; with `is_last` it has none after it.
+void store_nibble(const Address& start, const Value& number, DType type, const Value& element, const Value& is_last,
+                  const Value& guard);
 
 // These return what was there before, and are relaxed.
 Value atomic_add(const Address& address, const Value& value);

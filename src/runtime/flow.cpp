@@ -24,7 +24,7 @@ struct Datum {
   std::shared_ptr<const void> owner;
 
   int64_t bytes() const {
-    return std::accumulate(shape.begin(), shape.end(), int64_t{size_of(type)}, std::multiplies<>());
+    return bytes_for(type, std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>()));
   }
 };
 

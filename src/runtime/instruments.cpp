@@ -56,13 +56,17 @@ ptx::Value random_element(const ptx::Value& counter, DType type) {
   return convert(convert(bits >> 8, Type::F32) * 0x1p-23F - 1.0F, ptx::register_type(type));
 }
 
+// These kernels count in whole bytes at least.
+int unit_bytes(DType type) { return static_cast<int>(bytes_for(type, 1)); }
+
 Kernel fill_kernel(const Target& target, DType type) {
+  const DType stored = is_sub_byte(type) ? DType::U8 : type;
   ptx::Builder builder(target);
   const ptx::Address address = address_parameter(builder);
   const ptx::Value count = builder.parameter(Type::I64);
   const ptx::Value seed = builder.parameter(Type::U32);
   for_each_element(count, [&](const ptx::Value& index) {
-    store(address.element(index, size_of(type)), type, random_element(convert(index, Type::U32) + seed, type));
+    store(address.element(index, unit_bytes(type)), stored, random_element(convert(index, Type::U32) + seed, stored));
   });
   return finish(builder, format("kiln_fill_{}", type), kThreads);
 }
@@ -77,16 +81,23 @@ Kernel compare_kernel(const Target& target, DType type) {
   const ptx::Variable error(number(0));
   const ptx::Variable magnitude(number(0));
   const DType stored = type == DType::Bool ? DType::U8 : type;
-  for_each_element(count, [&](const ptx::Value& index) {
-    const ptx::Value a = load(expected.element(index, size_of(type)), stored);
-    const ptx::Value b = load(actual.element(index, size_of(type)), stored);
-    if (!is_float(type)) return error.set(select(a == b, error.get(), number(kInfinity)));
+  const auto compare = [&](const ptx::Value& a, const ptx::Value& b) {
+    if (!is_float(type)) {
+      const ptx::Value distance = select(max(a, b) - min(a, b) == 1, number(1), number(kInfinity));
+      return error.set(max(error.get(), select(a == b, number(0), distance)));
+    }
     const ptx::Value same = (a == b) | ((a != a) & (b != b));
     // The minimum turns a NaN into infinity.
     const ptx::Value distance = min(convert(abs(a - b), Type::F32), number(kInfinity));
     error.set(max(error.get(), select(same, number(0), distance)));
     const ptx::Value size = convert(abs(a), Type::F32);
     magnitude.set(max(magnitude.get(), select(size < kInfinity, size, number(0))));
+  };
+  for_each_element(count, [&](const ptx::Value& index) {
+    const int elements = is_sub_byte(type) ? 2 : 1;
+    const ptx::Values a = load_vector(expected.element(index, unit_bytes(type)), stored, elements);
+    const ptx::Values b = load_vector(actual.element(index, unit_bytes(type)), stored, elements);
+    for (int element = 0; element < elements; ++element) compare(a[element], b[element]);
   });
   const auto largest = [](const ptx::Value& a, const ptx::Value& b) { return max(a, b); };
   const ptx::Values report{reduce_lanes(error.get(), largest), reduce_lanes(magnitude.get(), largest)};
@@ -110,14 +121,14 @@ TestData::TestData(Services& services, DType type)
       compare_(services.shared->kernels.load(compare_kernel(services.target, type), services)) {}
 
 void TestData::fill(CUdeviceptr address, int64_t bytes, uint32_t seed, CUstream stream) const {
-  int64_t count = bytes / size_of(type_);
+  int64_t count = bytes / unit_bytes(type_);
   std::array<void*, 3> arguments{&address, &count, &seed};
   launch_kernel({fill_->function, {blocks_for(count), 1, 1}, kThreads, 0, arguments.data()}, stream);
 }
 
 int TestData::compare(CUdeviceptr expected, CUdeviceptr actual, int64_t bytes, CUdeviceptr reports,
                       CUstream stream) const {
-  int64_t count = bytes / size_of(type_);
+  int64_t count = bytes / unit_bytes(type_);
   std::array<void*, 4> arguments{&expected, &actual, &count, &reports};
   launch_kernel({compare_->function, {blocks_for(count), 1, 1}, kThreads, 0, arguments.data()}, stream);
   return static_cast<int>(blocks_for(count)) * kWarps;

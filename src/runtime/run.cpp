@@ -17,9 +17,9 @@ constexpr int64_t kHotShare = 8;
 constexpr int64_t kPersistentRuns = 1024;
 
 int64_t bytes_of(DType type, std::span<const int64_t> shape) {
-  int64_t bytes = size_of(type);
-  for (const int64_t size : shape) bytes *= size;
-  return bytes;
+  int64_t count = 1;
+  for (const int64_t size : shape) count *= size;
+  return bytes_for(type, count);
 }
 
 bool usable_in_place(const void* data, bool on_host) {

@@ -1,6 +1,7 @@
 #include "runtime/trial.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <deque>
 #include <limits>
@@ -8,6 +9,7 @@
 
 #include "base/error.hpp"
 #include "base/integer.hpp"
+#include "base/small_float.hpp"
 #include "runtime/stage_launcher.hpp"
 
 namespace kiln {
@@ -36,15 +38,19 @@ std::vector<std::pair<BufferId, DType>> tensors_of(const Step& step) {
   return tensors;
 }
 
-// As a share of the largest result. Tactics differ in their order of summing, and in whether they use TF32.
-double tolerance(const Step& step, DType type, Precision precision) {
-  const auto involves = [&](DType wanted) {
-    return std::ranges::any_of(tensors_of(step), [&](const auto& tensor) { return tensor.second == wanted; });
+// Tactics differ in their order of summing, and in whether they use TF32. So a float may differ by a share of the
+// largest result, and one that is then quantised may land on the next code.
+double tolerance(const Step& step, DType type, Precision precision, double largest) {
+  const auto involves = [&](const std::function<bool(DType)>& is_wanted) {
+    return std::ranges::any_of(tensors_of(step), [&](const auto& tensor) { return is_wanted(tensor.second); });
   };
-  if (!is_float(type)) return 0;
-  if (involves(DType::BF16)) return 0x1p-5;
-  if (involves(DType::F16) || (type == DType::F32 && precision != Precision::Strict)) return 0x1p-8;
-  return 0x1p-14;
+  if (!is_float(type)) return is_integer(type) && bits_of(type) <= 8 && involves(is_float) ? 1 : 0;
+  if (is_small_float(type)) return std::ldexp(largest, -SmallFloat::of(type).mantissa_bits);
+  if (involves([](DType other) { return other == DType::BF16; })) return 0x1p-5 * largest;
+  // Tensor cores add up products of small floats with fewer bits than an F32 has.
+  if (involves(is_small_float)) return 0x1p-7 * largest;
+  const bool is_half = involves([](DType other) { return other == DType::F16; });
+  return (is_half || (type == DType::F32 && precision != Precision::Strict) ? 0x1p-8 : 0x1p-14) * largest;
 }
 
 }  // namespace
@@ -238,7 +244,7 @@ class Bench::Trial {
       error = std::max(error, report.largest_error);
       magnitude = std::max(magnitude, report.largest_magnitude);
     }
-    if (error <= tolerance(step_, tensor.type, bench_.services_.options.precision) * magnitude) return {};
+    if (error <= tolerance(step_, tensor.type, bench_.services_.options.precision, magnitude)) return {};
     return format("its results differ by {:.3g}, on values up to {:.3g}", error, magnitude);
   }
 

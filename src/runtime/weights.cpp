@@ -71,7 +71,7 @@ int64_t bytes_of(const Value& value) {
   for (int axis = 0; axis < value.rank(); ++axis) {
     elements = std::max(elements, value.shape[axis].constant() * strides[axis].constant());
   }
-  return elements * size_of(value.type);
+  return bytes_for(value.type, elements);
 }
 
 // Makes all outputs of the recipes, in one block. A source is on the GPU only while recipes read it.

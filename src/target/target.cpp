@@ -31,7 +31,12 @@ Target datacenter_ampere() {  // A100
 }
 
 Target ada() {  // RTX 4070
-  return {.sm = 89, .processors = 46, .l2_bytes = 36 << 20, .clock_ghz = 2.5, .memory_bytes_per_cycle = 200};
+  return {.sm = 89,
+          .processors = 46,
+          .l2_bytes = 36 << 20,
+          .fp8_mma = true,
+          .clock_ghz = 2.5,
+          .memory_bytes_per_cycle = 200};
 }
 
 Target hopper() {  // H100
@@ -42,6 +47,7 @@ Target hopper() {  // H100
           .shared_bytes_per_processor = 228 * kKiB,
           .l2_bytes = 50 << 20,
           .warpgroup_mma = true,
+          .fp8_mma = true,
           .tensor_copies = true,
           .dependent_launch = true,
           .clock_ghz = 1.75,
@@ -53,6 +59,7 @@ Target blackwell() {  // RTX 5070
   return {.sm = 120,
           .processors = 48,
           .l2_bytes = 48 << 20,
+          .fp8_mma = true,
           .tensor_copies = true,
           .dependent_launch = true,
           .clock_ghz = 2.5,
@@ -63,17 +70,17 @@ Target blackwell() {  // RTX 5070
 
 std::string Target::ptx_target() const { return format("sm_{}{}", sm, warpgroup_mma ? "a" : ""); }
 
-std::string Target::ptx_version() const {
-  if (sm >= 120) return "8.7";
-  if (sm >= 90) return "8.0";
-  if (sm >= 89) return "7.8";
-  return sm >= 80 ? "7.4" : "7.0";
+int Target::ptx_version() const {
+  if (sm >= 120) return 87;
+  if (sm >= 90) return 80;
+  if (sm >= 89) return 78;
+  return sm >= 80 ? 74 : 70;
 }
 
 std::string Target::description() const {
-  return format("{}, {} processors of {} warps, shared memory {} of {}, L2 {}, features {:d}{:d}{:d}", ptx_target(),
-                processors, warps_per_processor, shared_bytes_per_block, shared_bytes_per_processor, l2_bytes,
-                tensor_cores, tensor_copies, dependent_launch);
+  return format("{}, {} processors of {} warps, shared memory {} of {}, L2 {}, features {:d}{:d}{:d}{:d}{:d}",
+                ptx_target(), processors, warps_per_processor, shared_bytes_per_block, shared_bytes_per_processor,
+                l2_bytes, tensor_cores, tensor_copies, dependent_launch, fp8_mma, block_scaled_mma);
 }
 
 std::optional<Target> typical_target(int compute_capability) {
@@ -82,9 +89,10 @@ std::optional<Target> typical_target(int compute_capability) {
   if (compute_capability < 86) return datacenter_ampere();
   if (compute_capability < 89) return Target{};  // RTX 3060
   if (compute_capability == 89) return ada();
-  if (compute_capability >= 120) return blackwell();
-  Target target = hopper();
-  target.warpgroup_mma = compute_capability == 90;  // no later GPU runs sm_90a
+  Target target = compute_capability >= 120 ? blackwell() : hopper();
+  // No other GPU runs sm_90a or sm_120a.
+  target.warpgroup_mma = compute_capability == 90;
+  target.block_scaled_mma = compute_capability == 120;
   return target;
 }
 
@@ -97,6 +105,8 @@ Target restrict_to(const Target& device, int compute_capability) {
   target.shared_bytes_per_block = std::min(device.shared_bytes_per_block, older->shared_bytes_per_block);
   target.shared_bytes_per_processor = std::min(device.shared_bytes_per_processor, older->shared_bytes_per_processor);
   target.warpgroup_mma = device.warpgroup_mma && older->warpgroup_mma;
+  target.fp8_mma = device.fp8_mma && older->fp8_mma;
+  target.block_scaled_mma = device.block_scaled_mma && older->block_scaled_mma;
   target.tensor_copies = device.tensor_copies && older->tensor_copies;
   target.dependent_launch = device.dependent_launch && older->dependent_launch;
   return target;

@@ -16,7 +16,9 @@ struct Target {
 
   bool tensor_cores = true;  // GTX 16 cards have none
   bool warpgroup_mma = false;
-  bool tensor_copies = false;  // TMA
+  bool fp8_mma = false;           // and conversions to and from FP8
+  bool block_scaled_mma = false;  // NVFP4 and MXFP8
+  bool tensor_copies = false;     // TMA
   bool dependent_launch = false;
 
   // Rates for the cost model.
@@ -27,8 +29,8 @@ struct Target {
   bool has_async_copy() const { return sm >= 80; }
   bool has_bf16_and_tf32() const { return sm >= 80; }
 
-  std::string ptx_target() const;   // such as "sm_90a"
-  std::string ptx_version() const;  // the lowest that has the instructions Kiln uses there
+  std::string ptx_target() const;  // such as "sm_90a"
+  int ptx_version() const;         // as 10 * major + minor: the lowest that has the instructions most kernels use there
   std::string description() const;  // every field that generated code depends on
 };
 

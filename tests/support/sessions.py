@@ -49,18 +49,26 @@ def empty_on_device(shape, dtype, device_id=0):
     return ort.OrtValue.ortvalue_from_shape_and_type(list(shape), element_type, "gpu", device_id, NVIDIA)
 
 
+def _is_nibbles(dtype):
+    return dtype in (ml_dtypes.int4, ml_dtypes.uint4, ml_dtypes.float4_e2m1fn)
+
+
 def _host_view(array):
+    """NumPy keeps each 4-bit element in a byte, so only the first half of such an array is in view."""
     element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-    plain = array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
+    plain = array.view(f"u{array.itemsize}") if array.dtype.isbuiltin == 2 else array
     return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(plain, element_type)
 
 
 def to_device(array, into=None, device_id=0):
-    """Copies an array, of bfloat16 too, to a new tensor on the GPU or to an existing one."""
+    """Copies an array of any type to a new tensor on the GPU or to an existing one."""
     import onnxruntime_ep_kiln as kiln
 
     kiln.register()
     array = np.asarray(array, order="C")
+    if _is_nibbles(array.dtype):
+        packed = np.frombuffer(onnx.numpy_helper.from_array(array).raw_data, np.uint8)
+        array = np.resize(packed, array.shape).view(array.dtype)
     value = empty_on_device(array.shape, array.dtype, device_id) if into is None else into
     if array.size:
         ort.copy_tensors([_host_view(array)], [value])
@@ -71,11 +79,14 @@ def from_device(value):
     array = np.empty(value.shape(), onnx.helper.tensor_dtype_to_np_dtype(value.element_type()))
     if array.size:
         ort.copy_tensors([value], [_host_view(array)])
+    if _is_nibbles(array.dtype):
+        packed = array.reshape(-1).view(np.uint8)
+        array = np.stack([packed & 15, packed >> 4], -1).ravel()[: array.size].view(array.dtype).reshape(array.shape)
     return array
 
 
 def run_bound(session, feeds, device_id=0):
-    """Like `session.run(None, feeds)`, with all tensors on the GPU. Unlike it, this takes and returns bfloat16."""
+    """Like `session.run(None, feeds)`, with all tensors on the GPU. Unlike it, this takes and returns any type."""
     binding = session.io_binding()
     inputs = {name: to_device(array, device_id=device_id) for name, array in feeds.items()}
     for name, value in inputs.items():
@@ -90,6 +101,6 @@ def run_bound(session, feeds, device_id=0):
 def run(session, feeds):
     """Runs on Kiln with NumPy arrays of any type."""
     values = session.get_inputs() + session.get_outputs()
-    if any(value.type == "tensor(bfloat16)" for value in values):
+    if any(word in value.type for value in values for word in ("bfloat16", "float8", "float4", "int4")):
         return run_bound(session, feeds)
     return session.run(None, feeds)

@@ -39,7 +39,8 @@ TEST(Table, DeclinesWhatItDoesNotKnow) {
   EXPECT_THAT(changed([](ModelNode& node) { node.attributes["approximate"] = std::string("tan"); }),
               HasSubstr("'tan'"));
   EXPECT_THAT(verdict(gelu(), DType::I32), HasSubstr("floats"));
-  EXPECT_THAT(verdict(gelu(), static_cast<DType>(17)), HasSubstr("type 17"));
+  EXPECT_THAT(verdict(gelu(), static_cast<DType>(14)), HasSubstr("type 14"));
+  EXPECT_THAT(verdict(gelu(), DType::F8E4M3), HasSubstr("not supported for e4m3"));
 }
 
 TEST(Table, ClaimsOnlyLoopsThatAreKnownToBeShort) {

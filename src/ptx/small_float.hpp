@@ -1,0 +1,23 @@
+#pragma once
+
+#include <span>
+
+#include "base/dtype.hpp"
+#include "ptx/builder.hpp"
+
+// The floats of 8 and 4 bits on any GPU, with the meaning that base/small_float.hpp gives them.
+namespace kiln::ptx {
+
+// The F32 value of element `number` of a word.
+Value unpack_small_float(const Value& word, DType type, int number);
+// One word, from as many F32 elements as it holds or fewer.
+Value pack_small_floats(std::span<const Value> elements, DType type);
+
+// All elements of a word of E4M3, E5M2 or E2M1, exactly and in order, as two or four pairs of F16.
+Values to_f16_pairs(const Value& word, DType type);
+Value multiply_f16_pairs(const Value& a, const Value& b);
+
+// Each of the selector's four low nibbles names a byte of the result: 0 to 3 are those of `low`, 4 to 7 of `high`.
+Value permute_bytes(const Value& low, const Value& high, const Value& selector);
+
+}  // namespace kiln::ptx
