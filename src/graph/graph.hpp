@@ -50,6 +50,7 @@ struct Symbol {
     Derived,       // `formula`, an I64 expression without loads
     ReadBack,      // set by a ReadBack node
     RunNumber,     // counts the runs, for random numbers
+    Entropy,       // differs from session to session, for random numbers without a seed
   };
   Kind kind;
   int input = 0;

@@ -33,14 +33,14 @@ const Model& body_of(const ModelNode& node, std::string_view name) {
   return **body;
 }
 
-bool has_containers(const Model& model) {
-  return std::ranges::any_of(model.nodes, [](const ModelNode& node) {
-    const std::string& type = node.op_type;
-    const bool is_container =
-        type.starts_with("Optional") || (type.find("Sequence") != std::string::npos && type != "ReverseSequence");
-    return is_container ||
-           std::ranges::any_of(bodies_of(node), [](const Model* body) { return has_containers(*body); });
-  });
+// Whether the node, or one in its bodies, is an operator on sequences or optionals.
+bool has_container_operator(const ModelNode& node) {
+  const std::string& type = node.op_type;
+  const bool is_one = type.starts_with("Optional") || type.starts_with("Sequence") || type == "SplitToSequence" ||
+                      type == "ConcatFromSequence";
+  return (node.domain.empty() && is_one) || std::ranges::any_of(bodies_of(node), [](const Model* body) {
+           return std::ranges::any_of(body->nodes, has_container_operator);
+         });
 }
 
 // What a node reads, its bodies included.
@@ -113,8 +113,8 @@ bool has_driven_nodes(const Model& model, const Constants& outer, bool is_in_loo
 
 // Unrolling a loop inside another would multiply their sizes.
 bool is_driven(const ModelNode& node, const Model& model, const Constants& constants, bool is_in_loop) {
-  if (!node.domain.empty() || (node.op_type != "If" && node.op_type != "Loop" && node.op_type != "Scan")) return false;
-  const bool is_loop = node.op_type != "If";
+  if (!node.domain.empty()) return false;
+  const bool is_loop = node.op_type == "Loop" || node.op_type == "Scan";
   if (is_loop &&
       (is_in_loop || !(node.op_type == "Loop" ? is_short_loop(node, constants) : is_short_scan(node, model))))
     return true;
@@ -150,16 +150,36 @@ Model body_that_takes_slices(const ModelNode& scan) {
   return body;
 }
 
-Region cut(const Model& model, const Constants& outer, bool is_outermost);
+// `containers` holds the names that may stand for a sequence or an optional.
+bool handles_containers(const ModelNode& node, const Names& containers) {
+  return has_container_operator(node) ||
+         (!containers.empty() &&
+          std::ranges::any_of(names_read_by(node), [&](const std::string& name) { return containers.contains(name); }));
+}
 
-DrivenNode cut_node(const ModelNode& node, const Constants& constants) {
+// A Loop's carried values keep their kind, and come two places later among its inputs than among its outputs.
+bool may_give_container(const ModelNode& node, size_t output, const Names& containers) {
+  const std::string& type = node.op_type;
+  if (type == "Loop") return output + 2 < node.inputs.size() && containers.contains(node.inputs[output + 2]);
+  return type != "Scan" && type != "SequenceAt" && type != "SequenceLength" && type != "ConcatFromSequence" &&
+         type != "OptionalHasElement";
+}
+
+Region cut(const Model& model, const Constants& outer, Names containers, bool is_outermost = false);
+
+DrivenNode cut_node(const ModelNode& node, const Constants& constants, Names containers) {
+  const auto cut_body = [&](const Model& body) { return cut(body, constants, containers); };
   if (node.op_type == "If")
-    return {node,
-            {cut(body_of(node, "then_branch"), constants, false), cut(body_of(node, "else_branch"), constants, false)}};
-  if (node.op_type == "Scan") return {node, {cut(body_that_takes_slices(node), constants, false)}};
+    return {node, {cut_body(body_of(node, "then_branch")), cut_body(body_of(node, "else_branch"))}};
+  if (node.op_type == "Scan") return {node, {cut_body(body_that_takes_slices(node))}};
+  if (node.op_type == "SequenceMap") return {node, {cut_body(body_of(node, "body"))}};
+  if (node.op_type != "Loop") return {node};
   Model body = body_of(node, "body");
   if (never_ends_loop(body, constants)) body.outputs[0].name.clear();
-  return {node, {cut(body, constants, false)}};
+  for (size_t number = 2; number < std::min(node.inputs.size(), body.inputs.size()); ++number) {
+    if (containers.contains(node.inputs[number])) containers.insert(body.inputs[number].name);
+  }
+  return {node, {cut_body(body)}};
 }
 
 // Gives a run of nodes the inputs, constants and outputs that make it a model. `needed` is what later steps read.
@@ -183,14 +203,20 @@ void close_piece(Model& piece, const Constants& constants, std::span<const Model
   if (!piece.outputs.empty()) needed.merge(read);
 }
 
-Region cut(const Model& model, const Constants& outer, bool is_outermost) {
+Region cut(const Model& model, const Constants& outer, Names containers, bool is_outermost) {
   const Constants constants = visible_in(model, outer);
   const Model undeclared;
   Region region{model.inputs, model.outputs, model.initializers};
   for (const ModelNode& node : model.nodes) {
-    // What a body declares about its inputs may be wrong.
-    if (is_driven(node, is_outermost ? model : undeclared, constants, false)) {
-      region.steps.emplace_back(cut_node(node, constants));
+    // Only tensors pass in and out of a piece, so the host handles all sequences. What a body declares about its inputs
+    // may be wrong.
+    const bool may_pass_on = node.op_type == "Identity" || !bodies_of(node).empty() || has_container_operator(node);
+    const bool has_containers = may_pass_on && handles_containers(node, containers);
+    if (has_containers || is_driven(node, is_outermost ? model : undeclared, constants, false)) {
+      region.steps.emplace_back(cut_node(node, constants, containers));
+      for (size_t output = 0; has_containers && output < node.outputs.size(); ++output) {
+        if (may_give_container(node, output, containers)) containers.insert(node.outputs[output]);
+      }
       continue;
     }
     if (region.steps.empty() || !std::holds_alternative<Model>(region.steps.back()))
@@ -215,9 +241,9 @@ Region cut(const Model& model, const Constants& outer, bool is_outermost) {
 
 }  // namespace
 
-bool has_driven_nodes(const Model& model) { return !has_containers(model) && has_driven_nodes(model, {}, false); }
+bool has_driven_nodes(const Model& model) { return has_driven_nodes(model, {}, false); }
 
-Region cut_into_regions(const Model& model) { return cut(model, {}, true); }
+Region cut_into_regions(const Model& model) { return cut(model, {}, {}, true); }
 
 int64_t scan_setting(const ModelNode& scan, std::string_view name, size_t number) {
   const auto* values = find_attribute<std::vector<int64_t>>(scan, name);

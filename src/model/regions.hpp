@@ -12,13 +12,15 @@ namespace kiln {
 
 // A loop that may run longer than this is not unrolled.
 inline constexpr int64_t kMostUnrolledTrips = 64;
+// The most parts into which SplitToSequence cuts a tensor.
+inline constexpr int64_t kLongestSplit = 1 << 16;
 
 struct Region;
 
-// A Loop or a Scan, or an If that contains one.
+// A Loop or a Scan, a node that contains one, or a node that handles a sequence or an optional in a model with either.
 struct DrivenNode {
   ModelNode node;
-  // A Loop's or a Scan's body, or an If's two branches. A Scan's takes its states and then, for each scanned input,
+  // Its body, if it has one, or an If's two branches. A Scan's takes its states and then, for each scanned input,
   // the whole tensor and a position in it. A Loop's first output has no name if the body never ends the loop.
   std::vector<Region> bodies;
 };
@@ -31,7 +33,6 @@ struct Region {
   std::vector<std::variant<Model, DrivenNode>> steps;
 };
 
-// False for a model with sequences or optionals, which cannot pass between steps.
 bool has_driven_nodes(const Model& model);
 Region cut_into_regions(const Model& model);
 

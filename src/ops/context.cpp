@@ -121,12 +121,22 @@ std::vector<Operand> Context::inputs() const {
   return all;
 }
 
-// Sizes that come from data may be anything, and a count that wrapped around would be given too little memory.
+// A count that wrapped around would be given too little memory, or too few steps. Of counts that differ only by a
+// constant factor, the largest is checked.
 void Context::require_countable(const Shape& shape) {
-  const auto is_from_data = [&](const Dim& size) {
-    return !size.is_constant() && graph().symbols[size.last_symbol()].kind != Symbol::Kind::InputSize;
-  };
-  if (std::ranges::none_of(shape, is_from_data) && !std::ranges::all_of(shape, &Dim::is_constant)) return;
+  double factor = 1;
+  std::vector<Fingerprint> varying;
+  for (const Dim& size : shape) {
+    if (size.is_constant()) {
+      factor *= static_cast<double>(size.constant());
+    } else {
+      varying.push_back(size.fingerprint());
+    }
+  }
+  std::ranges::sort(varying);
+  Fingerprint sizes;
+  for (const Fingerprint size : varying) sizes = sizes.then(size);
+  if (!lowering_.is_largest_count(sizes, factor)) return;
   Expr count = constant(DType::F64, 1);
   for (const Dim& size : shape) count = count * cast(size, DType::F64);
   const Expr fits = less_equal(count, like(count, static_cast<double>(kSizeRange.max)));
@@ -136,7 +146,6 @@ void Context::require_countable(const Shape& shape) {
 void Context::set_output(int number, const Operand& value) {
   if (!wants_output(number)) return;
   if (value.rank() > kMaxRank) reject("the result has rank {}, and the limit is {}", value.rank(), kMaxRank);
-  require_countable(value.shape);
   std::string& name = graph().values[value.id].name;
   if (name.empty()) name = node_.outputs[number];
   set_binding(number, Binding::of(value.id));
@@ -217,6 +226,7 @@ std::vector<int> Context::axes(const std::vector<int64_t>& axes, int rank) const
 Operand Context::map(DType type, Shape shape, const Graph::MapBody& body) {
   if (shape.size() > 2 * size_t{kMaxRank})
     reject("the result has rank {}, and the limit is {}", shape.size(), kMaxRank);
+  require_countable(shape);
   const ValueId id = graph().add_map(type, std::move(shape), [&](const Index& i) { return converted(body(i), type); });
   lowering_.fold(id);
   return lowering_.operand(id);
@@ -224,6 +234,8 @@ Operand Context::map(DType type, Shape shape, const Graph::MapBody& body) {
 
 Operand Context::reduce(ReduceOp op, DType type, Shape shape, Shape extents, const Graph::ReduceBody& body) {
   if (extents.empty()) return map(type, std::move(shape), [&](const Index& i) { return body(i, {}); });
+  require_countable(shape);
+  require_countable(extents);
   const ValueId id = graph().add_reduce(op, type, std::move(shape), std::move(extents),
                                         [&](const Index& i, const Index& r) { return converted(body(i, r), type); });
   lowering_.fold(id);
@@ -233,11 +245,13 @@ Operand Context::reduce(ReduceOp op, DType type, Shape shape, Shape extents, con
 Operand Context::matmul(DType type, Shape shape, Dim depth, DType operand_type, const Graph::MatMulOperand& a,
                         const Graph::MatMulOperand& b) {
   if (depth == 0) return map(type, std::move(shape), [&](const Index&) { return constant(type, 0); });
+  require_countable(shape);
   return lowering_.operand(graph().add_matmul(type, std::move(shape), std::move(depth), operand_type, a, b));
 }
 
 std::vector<Operand> Context::add(Primitive primitive, const std::vector<Operand>& operands,
                                   std::vector<Graph::Type> results) {
+  for (const Graph::Type& result : results) require_countable(result.shape);
   std::vector<ValueId> ids;
   for (const Operand& operand : operands) ids.push_back(operand.id);
   std::vector<Operand> outputs;

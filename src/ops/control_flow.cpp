@@ -9,7 +9,7 @@
 namespace kiln {
 namespace {
 
-// Lowering goes further than loops are claimed, for a model whose declared sizes were wrong.
+// Lowering goes further than the cut into regions expects, for a model whose declared sizes were wrong.
 constexpr int64_t kMostLoweredTrips = 4096;
 
 bool is_true(Context& c, const Binding& condition) { return c.fixed(c.host_dim(c.operand(condition))) != 0; }
@@ -108,38 +108,11 @@ void lower_scan(Context& c) {
   }
 }
 
-std::optional<std::string> decline_unless_short(std::optional<int64_t> trips) {
-  if (trips && *trips <= kMostUnrolledTrips) return std::nullopt;
-  return format("a loop with sequences or optionals is compiled only if it is known to run at most {} times",
-                kMostUnrolledTrips);
-}
-
-std::optional<std::string> decline_loop(const Signature& signature) {
-  const std::optional<Tensor> limit = signature.facts.empty() ? std::nullopt : signature.facts[0].constant;
-  if (!limit || limit->element_count() != 1) return decline_unless_short({});
-  return decline_unless_short(read_scalar(limit->type, limit->data.get()).integer);
-}
-
-std::optional<std::string> decline_scan(const Signature& signature) {
-  const auto& attributes = signature.node.attributes;
-  const auto count = attributes.find("num_scan_inputs");
-  const auto axes = attributes.find("scan_input_axes");
-  const auto* scanned = count == attributes.end() ? nullptr : std::get_if<int64_t>(&count->second);
-  const auto* given = axes == attributes.end() ? nullptr : std::get_if<std::vector<int64_t>>(&axes->second);
-  if (scanned == nullptr || *scanned < 1 || *scanned > std::ssize(signature.facts)) return decline_unless_short({});
-  const auto shape = signature.facts[signature.facts.size() - *scanned].shape.value_or(std::vector<int64_t>{});
-  int64_t axis = given != nullptr && !given->empty() ? given->front() : 0;
-  if (axis < 0) axis += std::ssize(shape);
-  const bool is_declared = axis >= 0 && axis < std::ssize(shape) && shape[axis] >= 0;
-  return decline_unless_short(is_declared ? std::optional(shape[axis]) : std::nullopt);
-}
-
 constexpr Operator kOperators[] = {
     {"If", 1, Types::Bool, 1, kVariadic, "else_branch then_branch", lower_if},
-    {"Loop", 1, Types::Any, kVariadic, kVariadic, "body", lower_loop, decline_loop},
+    {"Loop", 1, Types::Any, kVariadic, kVariadic, "body", lower_loop},
     {"Scan", 9, Types::Any, kVariadic, kVariadic,
-     "body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes scan_output_directions", lower_scan,
-     decline_scan},
+     "body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes scan_output_directions", lower_scan},
 };
 
 }  // namespace

@@ -140,6 +140,18 @@ Dim Lowering::run_number() {
   return *run_number_;
 }
 
+Dim Lowering::entropy() {
+  if (!entropy_) entropy_ = graph_.add_symbol({.kind = Symbol::Kind::Entropy}, Range{});
+  return *entropy_;
+}
+
+bool Lowering::is_largest_count(Fingerprint varying_sizes, double factor) {
+  double& largest = largest_factors_[varying_sizes];
+  if (factor <= largest) return false;
+  largest = factor;
+  return true;
+}
+
 std::optional<Tensor> tensor_of(DType type, const Shape& shape, const std::vector<Expr>& elements) {
   if (!std::ranges::all_of(elements, is_constant)) return std::nullopt;
   std::vector<std::byte> bytes(bytes_for(type, std::ssize(elements) + 1));

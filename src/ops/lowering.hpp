@@ -36,6 +36,9 @@ class Lowering {
   // A number that differs from call to call, to tell streams of random numbers apart.
   uint64_t next_stream() { return streams_++; }
   Dim run_number();
+  Dim entropy();
+  // Whether no count with these varying sizes and at least this constant factor has been noted before.
+  bool is_largest_count(Fingerprint varying_sizes, double factor);
 
   Graph& graph() { return graph_; }
   HostSymbols& symbols() { return symbols_; }
@@ -53,6 +56,8 @@ class Lowering {
   std::unordered_map<const Tensor*, ValueId> initializers_;
   std::unordered_map<Fingerprint, int64_t, Fingerprint::Hasher> answers_;
   std::optional<Dim> run_number_;
+  std::optional<Dim> entropy_;
+  std::unordered_map<Fingerprint, double, Fingerprint::Hasher> largest_factors_;
   uint64_t streams_ = 0;
 };
 

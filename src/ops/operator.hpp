@@ -19,7 +19,6 @@ struct Signature {
   const ModelNode& node;
   std::span<const DType> inputs;  // Undefined for an omitted one
   std::span<const DType> outputs;
-  std::span<const InputFacts> facts;  // may be empty
 
   bool has_input(size_t number) const { return number < node.inputs.size() && !node.inputs[number].empty(); }
   bool has_output(size_t number) const { return number < node.outputs.size() && !node.outputs[number].empty(); }

@@ -30,7 +30,8 @@ class Generator {
     } else {
       seed ^= Fingerprint::of(c.node().outputs.at(0)).low;  // tells the partitions of one model apart
     }
-    state_ = c.lowering().symbols().through_symbol(split_mix(split_mix(word(seed), Dim(0)), c.lowering().run_number()));
+    const Expr stream = split_mix(word(seed), c.has("seed") ? Dim(0) : c.lowering().entropy());
+    state_ = c.lowering().symbols().through_symbol(split_mix(stream, c.lowering().run_number()));
   }
 
   // In [0, 1), with as many bits as the type holds.

@@ -1,11 +1,10 @@
 // Sequences and optionals dissolve into their tensors. A length or a position that is not constant becomes a guard.
+#include "model/regions.hpp"
 #include "ops/lowering.hpp"
 #include "ops/slicing.hpp"
 
 namespace kiln {
 namespace {
-
-constexpr int64_t kLongestSequence = 1 << 16;
 
 std::vector<ValueId> sequence_in(const Context& c, int input) {
   Binding binding = c.binding(input);
@@ -64,7 +63,7 @@ void lower_split(Context& c) {
   const Dim length = c.has_input(1) ? c.host_dim(c.input(1)) : 1;
   c.require(less(Dim(0), length), "the length of the parts is {}", {length});
   const int64_t count = c.fixed(ceil_div(x.shape[axis], max(length, 1)));
-  if (count > kLongestSequence) c.reject("there would be {} parts, and the limit is {}", count, kLongestSequence);
+  if (count > kLongestSplit) c.reject("there would be {} parts, and the limit is {}", count, kLongestSplit);
   std::vector<Operand> parts;
   for (int64_t number = 0; number < count; ++number) {
     const Dim own = number + 1 < count || length == 1 ? length : x.shape[axis] - length * number;

@@ -1,4 +1,5 @@
 // Fourier transforms and windows.
+#include <bit>
 #include <numbers>
 
 #include "ops/context.hpp"
@@ -9,12 +10,11 @@ namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
 
-// The factors of a length, one for each stage. A length that is known only at run time is a single stage.
-Shape radices_of(const Dim& length) {
-  if (!length.is_constant()) return {length};
+// The factors of a length, one for each stage.
+Shape radices_of(int64_t length) {
   constexpr int64_t kPreferredRadix = 8;
   Shape radices;
-  for (int64_t rest = length.constant(); rest > 1; rest /= radices.back().constant()) {
+  for (int64_t rest = length; rest > 1; rest /= radices.back().constant()) {
     int64_t radix = kPreferredRadix;
     while (radix > 1 && rest % radix != 0) --radix;
     if (radix == 1) {
@@ -25,34 +25,106 @@ Shape radices_of(const Dim& length) {
   return radices;
 }
 
+// Radices whose product is at least `least`. If that is known only at run time, their number is still fixed, so that a
+// new length compiles nothing, and each is about its fourth root.
+Shape radices_covering(Context& c, Dim least) {
+  if (least.is_constant()) return radices_of(static_cast<int64_t>(std::bit_ceil<uint64_t>(least.constant())));
+  constexpr int kStages = 4;
+  constexpr Range kRadixRange{1, 1 << 12};
+  Shape radices;
+  for (int left = kStages; left > 0; --left) {
+    const Expr root = apply(Op::Pow, cast(least, DType::F64), constant(DType::F64, 1.0 / left));
+    radices.push_back(c.to_dim(maximum(apply(Op::Ceil, root), like(root, 1)), kRadixRange));
+    least = ceil_div(least, radices.back());
+  }
+  return radices;
+}
+
+// The real part of e^(i angle) at 0, and the imaginary one at 1.
+Expr on_circle(const Expr& angle, const Dim& part) {
+  return select(equal(part, Dim(0)), apply(Op::Cos, angle), apply(Op::Sin, angle));
+}
+
+// One part of the product of x's number at `position` and another. The last axis holds real and imaginary parts.
+Expr times(const Operand& x, const Index& position, const Expr& real, const Expr& imaginary) {
+  const Expr other = x(replaced(position, x.rank() - 1, 1 - position.back())) * imaginary;
+  return x(position) * real + select(equal(position.back(), Dim(0)), -other, other);
+}
+
+Expr remainder_of_product(const Dim& a, const Dim& b, const Dim& divisor) {
+  const auto wide = [](const Dim& dim) { return cast(dim, DType::U64); };
+  return cast(apply(Op::Rem, wide(a) * wide(b), wide(divisor)), DType::I64);
+}
+
 // Stockham's form of the fast transform, unscaled, of complex numbers on the last axis. After the stages so far have
 // covered `done` points, position k * rest + r holds frequency k of the subsequence r, r + rest, r + 2 * rest, ...
 // These are reductions rather than matmuls, since TF32 would drown the quiet frequencies.
-Operand fourier_transform(Context& c, Operand x, int axis, bool inverse) {
+Operand factored_transform(Context& c, Operand x, int axis, const Shape& radices, bool inverse) {
   const Dim length = x.shape[axis];
-  const int last = x.rank() - 1;
   const Operand roots = c.map(x.type, {length, 2}, [&](const Index& i) {
-    const Expr angle =
-        cast(i[0], DType::F64) * constant(DType::F64, inverse ? -kTurn : kTurn) / cast(length, DType::F64);
-    return select(equal(i[1], Dim(0)), apply(Op::Cos, angle), apply(Op::Sin, angle));
+    const Expr turns = cast(i[0], DType::F64) / cast(length, DType::F64);
+    return on_circle(turns * like(turns, inverse ? kTurn : -kTurn), i[1]);
   });
   Dim done = 1;
-  for (const Dim& radix : radices_of(length)) {
-    const Dim rest = floor_div(length, done * radix);
+  for (int stage = 0; stage < std::ssize(radices); ++stage) {
+    const Dim& radix = radices[stage];
+    const Dim rest = product(part(radices, stage + 1));
     x = c.reduce(ReduceOp::Sum, x.type, x.shape, {radix}, [&](const Index& i, const Index& j) {
       const Dim frequency = floor_div(i[axis], rest);
-      Expr root = mod(j[0] * frequency, done * radix) * rest;
-      if (!provably_le(length * radix, int64_t{1} << 30)) {
-        const auto wide = [](const Dim& dim) { return cast(dim, DType::U64); };
-        root = cast(apply(Op::Rem, wide(j[0]) * wide(frequency * rest), wide(length)), DType::I64);
-      }
+      const Expr root = provably_le(length * radix, int64_t{1} << 30)
+                            ? mod(j[0] * frequency, done * radix) * rest
+                            : remainder_of_product(j[0], frequency * rest, length);
       const Index source = replaced(i, axis, (mod(frequency, done) * radix + j[0]) * rest + mod(i[axis], rest));
-      const Expr other = x(replaced(source, last, 1 - i[last])) * roots.lookup({root, Dim(1)});
-      return x(source) * roots.lookup({root, Dim(0)}) + select(equal(i[last], Dim(0)), other, -other);
+      return times(x, source, roots.lookup({root, Dim(0)}), roots.lookup({root, Dim(1)}));
     });
     done *= radix;
   }
   return x;
+}
+
+// Bluestein's form, for any length. As jk = (j^2 + k^2 - (k - j)^2) / 2, the transform is a convolution with a chirp,
+// which transforms of a longer length that does factor can compute.
+Operand chirp_transform(Context& c, const Operand& x, int axis, bool inverse) {
+  constexpr int64_t kLongest = int64_t{1} << 31;  // keeps a position's square in 64 bits
+  const Dim length = x.shape[axis];
+  c.require(less_equal(length, Dim(kLongest)), "the length {} is too large", {length});
+  const Shape radices = radices_covering(c, max(length * 2 - 1, 1));
+  const Dim padded = product(radices);
+  const Expr zero = constant(x.type, 0);
+
+  const Operand chirp = c.map(x.type, {length, 2}, [&](const Index& i) {
+    const Expr turns = cast(remainder_of_product(i[0], i[0], length * 2), DType::F64) / cast(length * 2, DType::F64);
+    return on_circle(turns * like(turns, inverse ? kTurn : -kTurn), i[1]);
+  });
+  const auto chirped = [&](const Operand& y, const Index& i) {
+    return times(y, i, chirp({i[axis], 0}), chirp({i[axis], 1}));
+  };
+  const Operand filter = c.map(x.type, {padded, 2}, [&](const Index& i) {
+    const Dim distance = min(i[0], padded - i[0]);
+    const Expr element = branch(less(distance, length), chirp({distance, i[1]}), zero) / cast(padded, x.type);
+    return select(equal(i[1], Dim(0)), element, -element);
+  });
+  const Operand signal = c.map(x.type, replaced(x.shape, axis, padded),
+                               [&](const Index& i) { return branch(less(i[axis], length), chirped(x, i), zero); });
+
+  const Operand response = factored_transform(c, filter, 0, radices, false);
+  const Operand spectrum = factored_transform(c, signal, axis, radices, false);
+  const Operand filtered = c.map(x.type, spectrum.shape, [&](const Index& i) {
+    return times(spectrum, i, response({i[axis], 0}), response({i[axis], 1}));
+  });
+  const Operand convolved = factored_transform(c, filtered, axis, radices, true);
+  return c.map(x.type, x.shape, [&](const Index& i) { return chirped(convolved, i); });
+}
+
+Operand fourier_transform(Context& c, const Operand& x, int axis, bool inverse) {
+  // A stage costs its radix for each point, and the chirp's detour about this much.
+  constexpr int64_t kLargestRadix = 256;
+  if (x.shape[axis].is_constant()) {
+    const Shape radices = radices_of(x.shape[axis].constant());
+    if (radices.empty() || radices.back().constant() <= kLargestRadix)
+      return factored_transform(c, x, axis, radices, inverse);
+  }
+  return chirp_transform(c, x, axis, inverse);
 }
 
 void require_real_or_complex(Context& c, const Dim& parts) {

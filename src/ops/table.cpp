@@ -150,8 +150,7 @@ std::optional<std::string> why_not_in_table(const ModelNode& node) {
 }
 
 std::optional<std::string> why_unsupported(const ModelNode& node, std::span<const DType> input_types,
-                                           std::span<const DType> output_types, std::span<const InputFacts> facts,
-                                           bool host_may_drive_loops) {
+                                           std::span<const DType> output_types) {
   if (auto reason = why_not_in_table(node)) return reason;
   const Operator& row = *find_operator(node);
   if (auto reason = why_not_types(row, node.inputs, input_types)) return reason;
@@ -160,8 +159,7 @@ std::optional<std::string> why_unsupported(const ModelNode& node, std::span<cons
   if (!leading.empty() && leading[0] != DType::Undefined && !contains(row.types, leading[0])) {
     return format("{} is supported for {}, not {}", row.name, name_of(row.types), leading[0]);
   }
-  if (host_may_drive_loops && (node.op_type == "Loop" || node.op_type == "Scan")) return std::nullopt;
-  return row.decline ? row.decline({node, input_types, output_types, facts}) : std::nullopt;
+  return row.decline ? row.decline({node, input_types, output_types}) : std::nullopt;
 }
 
 std::string operator_table_markdown() {

@@ -42,47 +42,22 @@ std::vector<DType> types_of(const ValueInfos& values) {
   return types;
 }
 
-std::vector<InputFacts> facts_for_loop(const OrtNode* node) {
-  std::vector<InputFacts> facts;
-  if (bodies_of(node).empty()) return facts;
-  for (const OrtValueInfo* value : inputs_of(node)) {
-    InputFacts& input = facts.emplace_back();
-    if (value != nullptr) input.shape = read_value(value).shape;
-    if (is_constant(value)) input.constant = read_initializer(value);
-  }
-  return facts;
-}
-
 bool is_assigned(const OrtNode* node) {
   const char* const provider = ask<const char*>(ort().Node_GetEpName, node);
   return provider != nullptr && *provider != '\0';
-}
-
-bool uses_containers(const OrtNode* node) {
-  for (const ValueInfos& values : {inputs_of(node), captures_of(node), outputs_of(node)}) {
-    if (std::ranges::any_of(values, is_container)) return true;
-  }
-  return std::ranges::any_of(
-      bodies_of(node), [](const auto& body) { return std::ranges::any_of(nodes_of(body.second), uses_containers); });
 }
 
 class Judge {
  public:
   Judge(const OrtGraph* graph, const std::vector<std::string>& excluded) : reader_(graph), excluded_(excluded) {}
 
-  std::optional<std::string> why_not_compiled(const OrtNode* node) const {
-    return why_not_compiled(node, 0, !bodies_of(node).empty() && !uses_containers(node));
-  }
-
-  bool needs_driving(const OrtNode* node) const { return !bodies_of(node).empty() && why_not_compiled(node, 0, false); }
-
-  std::optional<std::string> why_not_compiled(const OrtNode* node, int depth, bool may_drive) const {
+  std::optional<std::string> why_not_compiled(const OrtNode* node, int depth = 0) const {
     if (is_excluded(node)) return "nv_op_types_to_exclude lists its type";
     if (is_assigned(node)) return "it already belongs to a provider";
     try {
-      auto reason = why_unsupported(reader_.read_node(node, false), types_of(inputs_of(node)),
-                                    types_of(outputs_of(node)), facts_for_loop(node), may_drive);
-      return reason ? reason : why_bodies_not_compiled(node, depth, may_drive);
+      auto reason =
+          why_unsupported(reader_.read_node(node, false), types_of(inputs_of(node)), types_of(outputs_of(node)));
+      return reason ? reason : why_bodies_not_compiled(node, depth);
     } catch (const Error& error) {
       return error.what();
     }
@@ -109,7 +84,7 @@ class Judge {
     return std::ranges::find(excluded_, op_type_of(node)) != excluded_.end();
   }
 
-  std::optional<std::string> why_bodies_not_compiled(const OrtNode* node, int depth, bool may_drive) const {
+  std::optional<std::string> why_bodies_not_compiled(const OrtNode* node, int depth) const {
     const auto bodies = bodies_of(node);
     if (bodies.empty()) return std::nullopt;
     if (host.release < kFirstReleaseThatPassesCaptures) return "this ONNX Runtime cannot fuse control flow";
@@ -117,7 +92,7 @@ class Judge {
     types_of(captures_of(node));
     for (const auto& [name, body] : bodies) {
       for (const OrtNode* inner : nodes_of(body)) {
-        const auto reason = why_not_compiled(inner, depth + 1, may_drive);
+        const auto reason = why_not_compiled(inner, depth + 1);
         if (reason) return kiln::format("in its {}, {} is declined: {}", name, describe(inner), *reason);
       }
     }
@@ -143,7 +118,6 @@ Capability find_capability(const OrtGraph* graph, const std::vector<std::string>
   std::vector<GroupingNode> links(nodes.size());
   std::unordered_map<std::string_view, int> producers;
   const ValueInfos graph_outputs = outputs_of(graph);
-  const bool has_containers = std::ranges::any_of(nodes, uses_containers);
   for (size_t i = 0; i < nodes.size(); ++i) {
     bool exposes_container = false;
     for (const ValueInfos& values : {inputs_of(nodes[i]), captures_of(nodes[i])}) {
@@ -164,10 +138,7 @@ Capability find_capability(const OrtGraph* graph, const std::vector<std::string>
 
     if (is_assigned(nodes[i])) continue;
     const auto reason = exposes_container ? container_at_border : judge.why_not_compiled(nodes[i]);
-    if (!reason && has_containers && judge.needs_driving(nodes[i])) {
-      // A sequence cannot pass a loop that the host drives, so the two are kept in different partitions.
-      capability.partitions.push_back({nodes[i]});
-    } else if (!reason) {
+    if (!reason) {
       links[i].is_claimed = true;
     } else if (judge.has_kernel(nodes[i])) {
       capability.kernel_nodes.push_back(nodes[i]);

@@ -1,7 +1,6 @@
 #include "runtime/flow.hpp"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cstring>
 #include <limits>
@@ -11,31 +10,11 @@
 #include "base/error.hpp"
 #include "graph/scalar.hpp"
 #include "model/ownership.hpp"
+#include "runtime/flow_data.hpp"
 #include "runtime/services.hpp"
 
 namespace kiln {
 namespace {
-
-struct Datum {
-  DType type = DType::Undefined;
-  std::vector<int64_t> shape;
-  const void* data = nullptr;
-  bool on_host = false;
-  std::shared_ptr<const void> owner;
-
-  int64_t bytes() const {
-    return bytes_for(type, std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>()));
-  }
-};
-
-using Data = std::vector<Datum>;
-
-Datum on_host(const Tensor& tensor) { return {tensor.type, tensor.shape, tensor.data.get(), true, tensor.data}; }
-
-template <typename T>
-Datum scalar(DType type, T value) {
-  return on_host(Tensor::copy_of(type, {}, &value));
-}
 
 struct Frame {
   const Frame* outer;
@@ -45,26 +24,16 @@ struct Frame {
   Datum find(const std::string& name) const {
     if (const auto value = values.find(name); value != values.end()) return value->second;
     if (const auto constant = region.constants.find(name); constant != region.constants.end())
-      return on_host(constant->second);
+      return Datum::of(constant->second);
     if (!outer) fail(ErrorKind::InvalidArgument, "the model never computes '{}'", name);
     return outer->find(name);
   }
 };
 
-[[noreturn]] void reject(const ModelNode& node, const std::string& reason) {
-  fail(ErrorKind::InvalidArgument, "{} '{}': {}", node.op_type, node.name, reason);
-}
-
-size_t checked_axis(const ModelNode& node, int64_t axis, size_t rank) {
-  const auto count = static_cast<int64_t>(rank);
-  if (axis < -count || axis >= count) reject(node, format("the axis {} is out of range for rank {}", axis, rank));
-  return static_cast<size_t>(axis < 0 ? axis + count : axis);
-}
-
 }  // namespace
 
 // One run.
-class Flow::Walk final : OutputAllocator {
+class Flow::Walk final : OutputAllocator, FlowDevice {
  public:
   Walk(Flow& flow, CUstream stream) : flow_(flow), stream_(stream) {}
   // Memory must be idle when it is freed.
@@ -84,7 +53,8 @@ class Flow::Walk final : OutputAllocator {
     Data results = run_region(flow_.region_, nullptr, given);
     // An output may share its memory with an input that is itself another output.
     for (Datum& result : results) {
-      if (!result.owner) result = stack({result}, result.shape);
+      if (result.type == DType::Undefined) fail(ErrorKind::Unsupported, "an output of the model is not a tensor");
+      if (!result.owner) result = stack({&result, 1}, result.shape);
     }
     for (const Datum& result : results) copy(result, outputs.allocate(number++, result.type, result.shape));
     wait();
@@ -137,16 +107,21 @@ class Flow::Walk final : OutputAllocator {
     if (first) throw Error(ErrorKind::InvalidArgument, *first);
   }
 
-  int64_t read(const ModelNode& node, const Datum& datum) const {
-    if (datum.bytes() != size_of(datum.type))
-      reject(node, format("a condition or a count has the shape [{}]", join(datum.shape)));
-    std::array<std::byte, sizeof(int64_t)> bytes{};
-    copy(datum, {bytes.data(), true});
-    if (!datum.on_host) wait();
-    return read_scalar(datum.type, bytes.data()).integer;
+  std::vector<int64_t> read_integers(const Datum& tensor) override {
+    std::vector<std::byte> bytes(tensor.bytes());
+    copy(tensor, {bytes.data(), true});
+    if (!tensor.on_host) wait();
+    std::vector<int64_t> values;
+    for (size_t offset = 0; offset < bytes.size(); offset += size_of(tensor.type))
+      values.push_back(read_scalar(tensor.type, &bytes[offset]).integer);
+    return values;
   }
 
-  Data run_engine(const std::string& key, const Model& model, const Data& inputs) {
+  Data run_engine(const std::string& key, const Model& model, const Data& inputs) override {
+    for (size_t number = 0; number < inputs.size(); ++number) {
+      if (inputs[number].type == DType::Undefined)
+        fail(ErrorKind::InvalidArgument, "'{}' is read as a tensor, but is not one", model.inputs[number].name);
+    }
     Engine& engine = flow_.engine_for(key, [&] {
       Model typed = model;
       for (size_t number = 0; number < inputs.size(); ++number) {
@@ -195,7 +170,27 @@ class Flow::Walk final : OutputAllocator {
     Data inputs;
     for (const std::string& name : node.inputs) inputs.push_back(name.empty() ? Datum{} : frame.find(name));
     if (node.op_type == "If") return run_region(driven.bodies[read(node, inputs.at(0)) != 0 ? 0 : 1], &frame, {});
-    return node.op_type == "Loop" ? loop(driven, frame, std::move(inputs)) : scan(driven, frame, std::move(inputs));
+    if (node.op_type == "Loop") return loop(driven, frame, std::move(inputs));
+    if (node.op_type == "Scan") return scan(driven, frame, std::move(inputs));
+    if (node.op_type == "SequenceMap") return map_sequences(driven, frame, inputs);
+    return {run_container_node(*this, node, inputs)};
+  }
+
+  Data map_sequences(const DrivenNode& driven, const Frame& frame, const Data& inputs) {
+    const ModelNode& node = driven.node;
+    const size_t length = tensors_of(node, inputs.at(0)).size();
+    std::vector<Data> collected(node.outputs.size());
+    for (size_t position = 0; position < length; ++position) {
+      Data operands;
+      for (const Datum& input : inputs) {
+        if (input.items && input.length != length) reject(node, "the sequences differ in length");
+        operands.push_back(input.items ? tensors_of(node, input)[position] : input);
+      }
+      take_results(node, run_region(driven.bodies[0], &frame, operands), {}, collected);
+    }
+    Data sequences;
+    for (Data& tensors : collected) sequences.push_back(Datum::sequence(std::move(tensors)));
+    return sequences;
   }
 
   // Moves a trip's first results into `state` and adds the others to `collected`.
@@ -220,8 +215,8 @@ class Flow::Walk final : OutputAllocator {
     for (int64_t trip = 0; trip < limit && read_or(state[1], 1) != 0; ++trip) {
       if (trip > 0 && trip == flow_.options_.max_loop_trips)
         reject(node, format("it runs more than the {} times that kiln_max_loop_trips allows", trip));
-      state[0] = scalar(DType::I64, trip);
-      state[1] = scalar(DType::Bool, true);
+      state[0] = Datum::scalar(DType::I64, trip);
+      state[1] = Datum::scalar(DType::Bool, true);
       take_results(node, run_region(driven.bodies[0], &frame, state), std::span(state).subspan(1), collected);
     }
     Data outputs(state.begin() + 2, state.end());
@@ -244,14 +239,14 @@ class Flow::Walk final : OutputAllocator {
           whole.shape[checked_axis(node, scan_setting(node, "scan_input_axes", number), whole.shape.size())];
       if (length >= 0 && own != length) reject(node, format("the lengths {} and {} differ", length, own));
       length = own;
-      state.insert(state.end(), {whole.on_host ? stack({whole}, whole.shape) : whole, Datum{}});
+      state.insert(state.end(), {whole.on_host ? stack({&whole, 1}, whole.shape) : whole, Datum{}});
     }
 
     std::vector<Data> collected(node.outputs.size() - carried);
     for (int64_t trip = 0; trip < length; ++trip) {
       for (size_t number = 0; number < scanned; ++number) {
         const bool backward = scan_setting(node, "scan_input_directions", number) != 0;
-        state[carried + 2 * number + 1] = scalar(DType::I64, backward ? length - 1 - trip : trip);
+        state[carried + 2 * number + 1] = Datum::scalar(DType::I64, backward ? length - 1 - trip : trip);
       }
       take_results(node, run_region(body, &frame, state), std::span(state).first(carried), collected);
     }
@@ -264,7 +259,7 @@ class Flow::Walk final : OutputAllocator {
     return state;
   }
 
-  Datum stack(const Data& parts, std::vector<int64_t> shape) {
+  Datum stack(std::span<const Datum> parts, std::vector<int64_t> shape) override {
     Datum whole = make(parts[0].type, std::move(shape));
     CUdeviceptr address = device_address(whole.data);
     for (const Datum& part : parts) copy(part, {as_pointer(std::exchange(address, address + part.bytes()))});
@@ -275,6 +270,7 @@ class Flow::Walk final : OutputAllocator {
   Datum stack_trips(const ModelNode& node, const Data& trips, const ModelValue& declared) {
     std::vector<int64_t> shape = trips.empty() ? declared.shape.value_or(std::vector<int64_t>{}) : trips[0].shape;
     for (const Datum& trip : trips) {
+      if (trip.type == DType::Undefined) reject(node, "it collects something other than tensors");
       if (trip.shape != shape)
         reject(node, format("its trips give the shapes [{}] and [{}]", join(shape), join(trip.shape)));
     }

@@ -1,6 +1,7 @@
 #include "runtime/services.hpp"
 
 #include <map>
+#include <random>
 
 #include "base/files.hpp"
 #include "base/platform.hpp"
@@ -45,6 +46,11 @@ std::string next_dump_prefix(const std::string& folder) {
   return number == 1 ? "" : format("engine{}.", number);
 }
 
+int64_t fresh_entropy() {
+  std::random_device source;
+  return static_cast<int64_t>(uint64_t{source()} << 32 | source());
+}
+
 }  // namespace
 
 std::shared_ptr<SharedState> SharedState::of(const std::shared_ptr<GpuContext>& context) {
@@ -71,6 +77,7 @@ Services::Services(const std::shared_ptr<GpuContext>& context, EngineOptions eng
       compiler_key(driver_key.then(Fingerprint::of(format(
           "{} {} {} {} {} {} {}", options.tactic_filter, build_identity(), context->device().name, target.description(),
           static_cast<int>(options.precision), options.fuse, options.tune ? options.tuning_candidates : 0)))),
+      entropy(options.deterministic ? 0 : fresh_entropy()),
       dump_prefix(next_dump_prefix(options.dump_folder)),
       shared(SharedState::of(context)),
       cache(options.cache_folder, options.cache_bytes, options.logger),

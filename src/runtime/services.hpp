@@ -81,6 +81,7 @@ struct Services {
   Target target;
   Fingerprint driver_key;    // what a cubin depends on beyond its PTX
   Fingerprint compiler_key;  // what the choice of a tactic depends on beyond its problem
+  const int64_t entropy;     // for random operators without a seed
   std::string dump_prefix;
   std::shared_ptr<SharedState> shared;
   DiskCache cache;

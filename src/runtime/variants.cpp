@@ -54,6 +54,7 @@ void describe(Variant& variant) {
   for (int id = 0; id < std::ssize(graph.symbols); ++id) {
     if (comes_from_input(graph.symbols[id])) variant.input_symbols.push_back(id);
     if (graph.symbols[id].kind == Symbol::Kind::RunNumber) variant.run_number_symbols.push_back(id);
+    if (graph.symbols[id].kind == Symbol::Kind::Entropy) variant.entropy_symbols.push_back(id);
   }
 }
 
@@ -80,7 +81,7 @@ std::optional<Prepared> prepare_ahead(const Model& model, const Device& device, 
 
 Variant::Variant(const Model& model, Assumptions assumed, Services& services, const std::string& label,
                  std::optional<Prepared> prepared)
-    : assumptions(std::move(assumed)) {
+    : assumptions(std::move(assumed)), entropy(services.entropy) {
   const Stopwatch watch;
   if (!prepared) {
     graph = lower(model, assumptions);
@@ -127,6 +128,7 @@ void Variant::bind(std::span<const int64_t> key, int64_t run_number, std::vector
   symbols.assign(graph.symbols.size(), 0);
   for (size_t position = 0; position < key.size(); ++position) symbols[input_symbols[position]] = key[position];
   for (const int id : run_number_symbols) symbols[id] = run_number;
+  for (const int id : entropy_symbols) symbols[id] = entropy;
   derive_symbols(graph, start, symbols);
 }
 

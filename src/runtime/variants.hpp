@@ -29,6 +29,8 @@ struct Variant {
   Checkpoint start;                // what can be checked before anything runs, with any plan
   std::vector<int> input_symbols;  // their values are the key of a shape
   std::vector<int> run_number_symbols;
+  std::vector<int> entropy_symbols;
+  int64_t entropy;  // the same in all of an engine's variants, since a run may start again in another
   std::vector<std::vector<int64_t>> expected_shapes;  // as symbols
   std::vector<Weight> weights;
   std::optional<PlanSet> plans;  // none if the variant only asks a question that the host can answer

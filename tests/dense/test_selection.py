@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+import onnxruntime_ep_kiln as kiln
 from support.compare import check, random
-from support.graphs import single_node
+from support.graphs import Graph, single_node
 from support.sessions import kiln_session
 
 
@@ -109,3 +110,14 @@ def test_a_ratio_above_one_is_an_error():
     feeds = detections(1, 1, 5, ratio=1.5)
     with pytest.raises(Exception, match="iou_threshold must be between 0 and 1"):
         kiln_session(single_node("NonMaxSuppression", *feeds.values())[0]).run(None, feeds)
+
+
+def test_both_sides_of_a_read_back_replay_as_graphs():
+    g = Graph()
+    x = g.Exp(g.input("x", np.float32, [None]))
+    kept = g.Compress(x, g.Greater(x, 1.0))
+    model, feeds = g.model(g.CumSum(g.Softmax(kept), 0)), {"x": random([300])}
+    session = check(model, feeds, feeds, feeds, kiln_specialize="none")
+    before = kiln.statistics(session)[0]["graph_launches"]
+    session.run(None, feeds)
+    assert kiln.statistics(session)[0]["graph_launches"] == before + 2

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from references import conv
 
-from support import Graph, random
+from support import Graph, cpu_session, kiln_session, random, single_node
 from support.plans import check_plan, kernels
 
 CASES = {
@@ -99,3 +99,26 @@ def test_windows_gathered_by_tensor_copies(tmp_path, case):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_patches_with_a_halo(tmp_path, tactic, input_shape, weight_shape, attributes, dynamic):
     check_conv(tmp_path, input_shape, weight_shape, attributes, dynamic=dynamic, tactic=f"halo {tactic}")
+
+
+@pytest.mark.parametrize("spatial", [[40], [9, 11]], ids=["1-D", "2-D"])
+@pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])
+def test_transposed_and_one_dimensional_ones_use_tensor_cores(tmp_path, op_type, spatial):
+    g = Graph()
+    x = random([1, 32, *spatial], np.float16)
+    weights = random([32, 32] + [4] * len(spatial), np.float16, scale=0.05)
+    model = g.model(g.node(op_type, g.input("x", x.dtype, x.shape), weights, strides=[2] * len(spatial)))
+    check_plan(tmp_path, model, {"x": x}, tactic="mma")
+    assert any("mma.sync" in path.read_text() for path in tmp_path.glob("*conv*.ptx"))
+
+
+@pytest.mark.parametrize(("op_type", "weights"), [("Conv", [8, 3, 7, 7]), ("ConvTranspose", [3, 8, 3, 3])])
+def test_a_nan_spreads_no_further_than_documented(op_type, weights):
+    x = random([1, 3, 21, 21], np.float16)
+    x[0, 1, 10, 11] = np.nan
+    model, feeds = single_node(op_type, x, random(weights, np.float16), strides=[2, 2], constants=[1])
+    actual, defined = (np.isnan(make(model).run(None, feeds)[0]) for make in (kiln_session, cpu_session))
+    near = defined | np.roll(defined, 1, 3) | np.roll(defined, -1, 3)
+    if op_type == "ConvTranspose":
+        near |= np.roll(near, 1, 2)
+    assert (defined <= actual).all() and (actual <= near).all()

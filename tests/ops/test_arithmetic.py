@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from operator_checks import check_node, check_node_by_onnx, floats, ints, run_node
 
-from support import Graph, check, random, single_node
+import onnxruntime_ep_kiln as kiln
+from support import Graph, check, is_simulated, random, single_node
 
 INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
@@ -163,6 +164,28 @@ def test_dft(length, dynamic):
         check(model, feeds, reference=lambda x0, function=function: transform(function, x0))
     model, feeds = single_node("DFT", random([2, 9, 2]), length, 1, inverse=1, onesided=1, dynamic=dynamic)
     check(model, feeds, reference=lambda x0: transform(np.fft.irfft, x0, n=length))
+
+
+def spectrum(x0):
+    y = np.fft.fft(x0[..., 0] + 1j * x0[..., 1], axis=1)
+    return np.stack([y.real, y.imag], -1)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_dft_of_any_length_compiles_once(dtype):
+    model, _ = single_node("DFT", random([1, 4, 2], dtype), None, 1)
+    lengths = [1, 2, 3, 8, 9, 41, 313, 2003 if is_simulated() else 1_000_003]
+    session = check(
+        model, *({"x0": random([2, n, 2], dtype)} for n in lengths), reference=spectrum, kiln_specialize="none"
+    )
+    assert kiln.statistics(session)[0]["plans_compiled"] == 1
+
+
+@pytest.mark.parametrize("specialize", ["none", "eager"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_dft_of_a_large_prime_length(dynamic, specialize):
+    model, feeds = single_node("DFT", random([1, 521, 2]), None, 1, dynamic=dynamic)
+    check(model, feeds, reference=spectrum, kiln_specialize=specialize, kiln_tuning=0)
 
 
 def test_stft():

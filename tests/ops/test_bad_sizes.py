@@ -54,3 +54,21 @@ def test_a_tensor_whose_size_overflows(sizes):
     with pytest.raises(Exception, match="Expand.*too large"):
         session.run(None, {**feeds, "sizes": ints(*sizes)})
     np.testing.assert_array_equal(session.run(None, feeds)[0], [[1, 1], [2, 2]])
+
+
+@pytest.mark.parametrize("side", [2**14, 2**16], ids=["too many", "wraps to zero"])
+def test_sizes_of_inputs_whose_product_overflows(side):
+    g = Graph()
+    x = g.input("x", np.uint8, [None])
+    spread = [g.Cast(g.Reshape(x, [-1] + [1] * rank), to=1) for rank in range(4)]
+    session = check(g.model(g.ReduceSum(g.Sum(*spread, name="culprit"))), {"x": np.ones(3, np.uint8)})
+    with pytest.raises(Exception, match=f"INVALID_ARGUMENT.*'culprit'.*{side}.*too large"):
+        session.run(None, {"x": np.ones(side, np.uint8)})
+    assert session.run(None, {"x": np.ones(2, np.uint8)})[0] == 64
+
+
+def test_a_rank_beyond_the_limit():
+    model, feeds = single_node("Reshape", X, ints(3, 2), name="culprit")
+    session = check(model, feeds, {**feeds, "x1": ints(6, *[1] * 23)})
+    with pytest.raises(Exception, match="'culprit'.*rank 25, and the limit is 24"):
+        session.run(None, {**feeds, "x1": ints(6, *[1] * 24)})

@@ -3,10 +3,11 @@
 import numpy as np
 import onnxruntime as ort
 import pytest
+from onnx import TensorProto, helper
 from operator_checks import floats, ints
 
 import onnxruntime_ep_kiln as kiln
-from support import Graph, assert_close, check, kiln_session, partitions, random
+from support import Graph, assert_close, check, cuda, kiln_session, partitions, random
 
 pytestmark = pytest.mark.skipif(
     tuple(map(int, ort.__version__.split(".")[:2])) < (1, 27), reason="this ONNX Runtime cannot fuse control flow"
@@ -130,12 +131,120 @@ def test_a_bad_index_in_a_loop_names_its_node_and_spoils_no_later_run():
     assert_close(session.run(None, {"x": floats(1, 2), "trips": np.array(2)})[0], [2, 1])
 
 
-def test_a_long_loop_beside_a_sequence_gets_a_partition_of_its_own():
+def sequence_loop(g, trips, sequence, step):
+    """A Loop that carries a sequence. `step` takes the body, the sequence and the trip's number."""
+    b = Graph()
+    trip, going = b.input(f"trip_{sequence}", np.int64, []), b.input(f"going_{sequence}", np.bool_, [])
+    b.inputs.append(helper.make_tensor_sequence_value_info(f"carried_{sequence}", TensorProto.FLOAT, None))
+    following = step(b, f"carried_{sequence}", trip)
+    return g.Loop(trips, True, sequence, body=b.body(b.Identity(going), following))
+
+
+def with_trips(x, *counts):
+    return [{"x": x, "trips": np.array(count)} for count in counts]
+
+
+@pytest.mark.parametrize(("axis", "new_axis"), [(0, 0), (1, 0), (-1, 0), (0, 1), (2, 1), (-1, 1)])
+def test_a_long_loop_collects_a_sequence(axis, new_axis):
+    g = Graph()
+    x = g.input("x", np.float32, [2, None, 3])
+
+    def step(b, sequence, trip):
+        ragged = x if new_axis else b.Slice(x, [0], b.Unsqueeze(b.Mod(trip, 4), [0]), [axis])
+        return b.SequenceInsert(sequence, b.Add(ragged, b.Cast(trip, to=1)))
+
+    sequence = sequence_loop(g, g.input("trips", np.int64, []), g.SequenceEmpty(), step)
+    model = g.model(g.Neg(g.ConcatFromSequence(sequence, axis=axis, new_axis=new_axis)), g.SequenceLength(sequence))
+    check_in_one_partition(model, *with_trips(random([2, 5, 3]), 2, 70, 3))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "attributes"),
+    [(None, {"keepdims": 0}), (None, {"axis": 1}), (np.array(2), {"axis": -1}), (ints(1, 0, 4), {"axis": 1})],
+)
+def test_a_long_loop_reads_and_edits_a_sequence(lengths, attributes):
+    g = Graph()
+    parts = g.SplitToSequence(g.input("x", np.float32, [None, 5, 7]), lengths, **attributes)
+
+    def rotate(b, sequence, trip):
+        changed = b.Sin(b.SequenceAt(sequence, 0))
+        rest = b.Identity(b.SequenceErase(sequence, 0))
+        is_odd = b.Equal(b.Mod(trip, 2), 1)
+        return branch(
+            b, is_odd, lambda c: c.SequenceInsert(rest, changed), lambda c: c.SequenceInsert(rest, changed, -1)
+        )
+
+    def scaled(b):
+        return b.Mul(b.input("part", np.float32, None), b.input("factor", np.float32, None)), np.float32, None
+
+    rotated = sequence_loop(g, g.input("trips", np.int64, []), parts, rotate)
+    mapped = g.SequenceMap(rotated, g.ReduceMax("x", keepdims=0), body=body(scaled))
+    model = g.model(*(g.ConcatFromSequence(each, axis=attributes.get("axis", 0)) for each in (mapped, parts)))
+    check_in_one_partition(model, *with_trips(random([3, 5, 7]), 0, 5))
+
+
+def test_sequences_that_grow_from_the_same_one_stay_apart():
     g = Graph()
     x = g.input("x", np.float32, [4])
-    joined = g.ConcatFromSequence(g.SplitToSequence(x, ints(1, 3)), axis=0)
-    session = check(g.model(loop(g, 70, joined, lambda b, y, _: b.Sin(y))), {"x": random([4])})
-    assert sorted(map(sorted, partitions(session))) == [["ConcatFromSequence", "SplitToSequence"], ["Loop"]]
+    common = g.SequenceConstruct(x, loop(g, g.input("trips", np.int64, []), x, lambda b, y, _: b.Sin(y)))
+    sequences = [g.SequenceInsert(common, g.Neg(x)), g.SequenceInsert(common, g.Abs(x)), common]
+    check_in_one_partition(g.model(*(g.ConcatFromSequence(s, axis=0) for s in sequences)), *with_trips(random([4]), 2))
+
+
+def test_optionals_pass_a_long_loop():
+    g = Graph()
+    x = g.input("x", np.float32, [4])
+    filled = g.Optional(g.Neg(x))
+    y = loop(g, g.input("trips", np.int64, []), x, lambda b, y, _: b.Add(y, b.OptionalGetElement(filled)))
+    model = g.model(y, g.OptionalHasElement(filled), g.OptionalHasElement())
+    check_in_one_partition(model, *with_trips(random([4]), 3))
+
+
+@pytest.mark.parametrize(
+    ("trips", "position", "message"),
+    [
+        (0, 0, "'(pick|join)'.*(out of range|empty)"),
+        (1, 1, "'pick'.*position 1 .* 1 tensors"),
+        (2, 0, "'join'.*not fit"),
+    ],
+)
+def test_a_misused_sequence_names_its_node_and_spoils_no_later_run(trips, position, message):
+    g = Graph()
+    x = g.input("x", np.float32, [4])
+
+    def step(b, sequence, trip):
+        return b.SequenceInsert(sequence, b.Slice(x, b.Unsqueeze(trip, [0]), [4]))
+
+    sequence = sequence_loop(g, g.input("trips", np.int64, []), g.SequenceEmpty(), step)
+    picked = g.SequenceAt(sequence, g.input("position", np.int64, []), name="pick")
+    session = kiln_session(g.model(picked, g.ConcatFromSequence(sequence, axis=0, new_axis=1, name="join")))
+    good = {"x": random([4]), "trips": np.array(1), "position": np.array(-1)}
+    with pytest.raises(Exception, match=f"INVALID_ARGUMENT.*{message}"):
+        session.run(None, good | {"trips": np.array(trips), "position": np.array(position)})
+    assert_close(session.run(None, good)[1], good["x"][None])
+
+
+@pytest.mark.simulator
+def test_a_condition_on_sizes_costs_no_wait():
+    g = Graph()
+    x = g.input("x", np.float32, [None])
+    session = kiln_session(g.model(branch(g, g.Greater(g.Size(x), 3), lambda b: b.Neg(x), lambda b: b.Abs(x))))
+    for size in (2, 5):
+        session.run(None, {"x": random([size])})
+    assert kiln.wait_until_settled(session)
+    cuda.reset_counts()
+    assert_close(session.run(None, {"x": random([2])})[0], np.abs(random([2])))
+    assert cuda.calls("cuStreamSynchronize") == 1  # for the output
+
+
+def test_deeply_nested_graphs():
+    def nested(b, depth):
+        return b.Neg("x") if depth == 0 else branch(b, "flag", lambda c: nested(c, depth - 1), lambda c: c.Abs("x"))
+
+    g = Graph()
+    g.input("x", np.float32, [2])
+    g.input("flag", np.bool_, [])
+    check_in_one_partition(g.model(nested(g, 24)), {"x": floats(1, -2), "flag": np.array(True)})
 
 
 @pytest.mark.parametrize("declared_length", [4, None], ids=["unrolled", "driven"])

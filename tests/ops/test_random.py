@@ -63,3 +63,19 @@ def test_dropout_in_training():
     y, mask = kiln_session(model).run(None, feeds)
     np.testing.assert_allclose(y, mask * 4.0, rtol=1e-6)
     assert abs(mask.mean() - 0.75) < ERROR / 2
+
+
+def test_without_a_seed_sessions_differ_unless_results_must_repeat():
+    model, _ = single_node("RandomNormal", shape=[50])
+    first, second = (kiln_session(model).run(None, {})[0] for _ in range(2))
+    assert not np.isin(first, second).any()
+    np.testing.assert_array_equal(*(kiln_session(model, kiln_deterministic=1).run(None, {})[0] for _ in range(2)))
+
+
+def test_a_branch_sees_the_number_that_chose_it():
+    g, then, otherwise = Graph(), Graph(), Graph()
+    draw = g.RandomUniform(shape=[1])
+    branches = {"then_branch": then.body(then.Neg(draw)), "else_branch": otherwise.body(otherwise.Identity(draw))}
+    session = kiln_session(g.model(g.If(g.Less(draw, 0.5), **branches)))
+    draws = np.array([session.run(None, {})[0] for _ in range(40)])
+    assert ((draws > -0.5) & (draws <= 0) | (draws >= 0.5)).all() and draws.min() < 0 < draws.max()

@@ -38,6 +38,34 @@ def test_clip_min_and_max_keep_nan(dtype):
     np.testing.assert_array_equal(run_node("Max", one, x), [np.nan, 1, 1, 2])
 
 
+def test_scatter_multiplies_integers_and_adds_more_rows_than_it_has():
+    operands = (np.array([value], dtype) for value, dtype in [(2, np.int32), (0, np.int64), (3, np.int32)])
+    assert run_node("ScatterElements", *operands, reduction="mul").tolist() == [6]
+    indices = random([100, 8], np.int64, low=0, high=4)
+    check_node("ScatterElements", random([4, 8]), indices, random([100, 8]), reduction="add", opset=16)
+
+
+def test_a_bidirectional_lstm_over_shuffled_lengths():
+    lengths = np.random.default_rng(0).permutation(np.arange(4, 65, 4, dtype=np.int32))
+    weights = [random([2, 128, 32], seed=seed, scale=0.15) for seed in (1, 2)]
+    attributes = {"direction": "bidirectional", "hidden_size": 32, "outputs": 3, "constants": [1, 2]}
+    check_node("LSTM", random([64, 16, 32]), *weights, None, lengths, tolerance=1e-4, **attributes)
+
+
+@pytest.mark.parametrize("k", [3841, 20000])
+def test_top_k_beyond_3840_with_ties(k):
+    check_node("TopK", np.round(random([1, 20000], scale=50)), np.array([k]), outputs=2, tolerance=0)
+
+
+@pytest.mark.parametrize(("threshold", "kept"), [(0.5, 7900), (3.0, 0)])
+def test_suppression_keeps_thousands_of_boxes_or_none(threshold, kept):
+    count = 7900 if kept == 0 or not is_simulated() else 5100
+    boxes = (np.arange(count)[None, :, None] * [2, 0, 2, 0] + [0, 0, 1, 1]).astype(np.float32)
+    scores = np.linspace(2, 1, count, dtype=np.float32)[None, None]
+    chosen = run_node("NonMaxSuppression", boxes, scores, [10000], [0.5], [threshold])
+    np.testing.assert_array_equal(chosen, np.arange(min(kept, count))[:, None] * [0, 0, 1])
+
+
 def test_antialiased_cubic_resize_uses_its_coefficient():
     attributes = {"mode": "cubic", "antialias": 1, "cubic_coeff_a": -0.5}
     check_node("Resize", random([1, 1, 64, 64]), None, None, [1, 1, 32, 32], opset=18, **attributes)

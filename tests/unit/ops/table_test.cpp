@@ -15,8 +15,8 @@ namespace {
 
 using testing::HasSubstr;
 
-std::string verdict(const ModelNode& node, DType type = DType::F32, const std::vector<InputFacts>& facts = {}) {
-  return why_unsupported(node, std::vector(node.inputs.size(), type), std::vector(node.outputs.size(), type), facts)
+std::string verdict(const ModelNode& node, DType type = DType::F32) {
+  return why_unsupported(node, std::vector(node.inputs.size(), type), std::vector(node.outputs.size(), type))
       .value_or("supported");
 }
 
@@ -41,17 +41,6 @@ TEST(Table, DeclinesWhatItDoesNotKnow) {
   EXPECT_THAT(verdict(gelu(), DType::I32), HasSubstr("floats"));
   EXPECT_THAT(verdict(gelu(), static_cast<DType>(14)), HasSubstr("type 14"));
   EXPECT_THAT(verdict(gelu(), DType::F8E4M3), HasSubstr("not supported for e4m3"));
-}
-
-TEST(Table, ClaimsOnlyLoopsThatAreKnownToBeShort) {
-  const ModelNode loop{"", "", "Loop", 21, {"trips"}, {"y"}, {}};
-  EXPECT_EQ(verdict(loop, DType::I64, {{.constant = integers({}, {64})}}), "supported");
-  EXPECT_THAT(verdict(loop, DType::I64, {{.constant = integers({}, {65})}}), HasSubstr("at most 64"));
-  EXPECT_THAT(verdict(loop, DType::I64), HasSubstr("at most 64"));
-
-  const ModelNode scan{"", "", "Scan", 21, {"x"}, {"y"}, {{"num_scan_inputs", int64_t{1}}}};
-  EXPECT_EQ(verdict(scan, DType::F32, {{.shape = std::vector<int64_t>{8, -1}}}), "supported");
-  EXPECT_THAT(verdict(scan, DType::F32, {{.shape = std::vector<int64_t>{-1, 8}}}), HasSubstr("at most 64"));
 }
 
 TEST(Table, IsWhatThePageShows) {
