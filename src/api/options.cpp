@@ -71,10 +71,11 @@ void read_streaming_budget(Options& options, Value value) {
 }
 
 constexpr Option kCompiling[] = {
-    {"kiln_precision", "`tf32` or `strict`", "`tf32`",
-     "Whether fp32 matrix products and convolutions may round their operands to TF32, and so use tensor cores.",
+    {"kiln_precision", "`tf32`, `strict`, `fp16` or `fp16_accumulate`", "`tf32`",
+     "How fp32 matrix products and convolutions run: with operands rounded to TF32, in fp32, "
+     "[in fp16](accuracy.md#running-an-fp32-model-in-fp16), or in fp16 with fp16 sums too.",
      [](Options& o, Value v) {
-       o.engine.precision = v.choice({"tf32", "strict"}) == 0 ? Precision::Tf32 : Precision::Strict;
+       o.engine.precision = static_cast<Precision>(v.choice({"tf32", "strict", "fp16", "fp16_accumulate"}));
      }},
     {"kiln_specialize", "`lazy`, `eager` or `none`", "`lazy`",
      "When a shape gets a plan of its own: in the background once it repeats, before its first run, or never.",

@@ -64,14 +64,23 @@ class MatMulMerger {
     return is_view(expr) && graph_[expr.id()].kind == ValueKind::Constant;
   }
 
+  // A stored constant, seen through its rounding to a narrower type if it has one.
+  std::optional<Expr> stored_weights(const Expr& operand) const {
+    const Expr source = inline_load(graph_, operand).value_or(operand);
+    if (!is_stored_constant(source) || (source != operand && source.storage_type() != DType::F32)) return std::nullopt;
+    return source;
+  }
+
   void collect(const Node& node) {
     const auto* matmul = std::get_if<MatMul>(&node.primitive);
-    if (!matmul || !is_view(matmul->a) || is_constant_[matmul->a.id()] || !is_stored_constant(matmul->b)) return;
+    if (!matmul || !is_view(matmul->a) || is_constant_[matmul->a.id()]) return;
+    const std::optional<Expr> weights = stored_weights(matmul->b);
+    if (!weights) return;
     const Value& output = graph_[node.outputs[0]];
     if (output.shape[kBatchAxis] != 1 || !output.shape[kColumnAxis].is_constant() || !matmul->depth.is_constant())
       return;
 
-    Sibling sibling{node.outputs[0], matmul->b, output.shape[kColumnAxis]};
+    Sibling sibling{node.outputs[0], *weights, output.shape[kColumnAxis]};
     find_bias(sibling);
     if (has_epilogue(sibling.biased >= 0 ? sibling.biased : sibling.product)) return;
     const Fingerprint key = offset_of(graph_, matmul->a)
@@ -91,8 +100,8 @@ class MatMulMerger {
     Expr product_load = map->body.operand(0);
     Expr bias = map->body.operand(1);
     if (is_stored_constant(product_load)) std::swap(product_load, bias);
-    if (!is_view(product_load) || !is_stored_constant(bias) || bias.storage_type() != product_load.storage_type())
-      return;
+    if (!is_view(product_load) || !is_stored_constant(bias)) return;
+    if (bias.storage_type() != product_load.storage_type() && bias.storage_type() != DType::F32) return;
     if (offset_of(graph_, bias) != product_load.operand(kColumnAxis).dim()) return;
     const Dim column = Dim::axis(kColumnAxis, sibling.columns);
     sibling.bias = graph_.load(bias.id(), unflatten(column, graph_[bias.id()].shape));
@@ -143,8 +152,12 @@ class MatMulMerger {
                      [](const Sibling& sibling) { return sibling.biased >= 0; }))
       return;
 
-    const ValueId bias = graph_.add_map(
-        type, {columns}, [&](const Index& at) { return side_by_side(family, at[0], 0, &Sibling::bias); });
+    const bool has_wide_bias = std::ranges::any_of(family.siblings, [](const Sibling& sibling) {
+      return sibling.bias && sibling.bias.storage_type() == DType::F32;
+    });
+    const ValueId bias = graph_.add_map(has_wide_bias ? DType::F32 : type, {columns}, [&](const Index& at) {
+      return side_by_side(family, at[0], 0, &Sibling::bias);
+    });
     family.merged = graph_.add_map(type, shape, [&](const Index& at) {
       return graph_.load(product, at) + graph_.load(bias, Index{at[kColumnAxis]});
     });

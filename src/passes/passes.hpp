@@ -18,6 +18,9 @@ void merge_duplicates(Graph& graph);
 // Makes each output a computed value of its own, so that a kernel writes it.
 void separate_outputs(Graph& graph);
 
+// Runs fp32 products and convolutions in fp16, and stores in fp16 the values around them that can bear it.
+void narrow_floats(Graph& graph);
+
 // Finds matmul, softmax, matmul with any arithmetic on the scores, however the exporter spelt it.
 void match_attention(Graph& graph, const Target& target, Precision precision);
 

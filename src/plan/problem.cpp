@@ -59,6 +59,7 @@ class Describer {
     for (const ValueId input : anchor.inputs) add(number_of(input));
     for (const Expr& expr : expressions_of(anchor.primitive)) add(expr);
     add(loop_extents(graph_, anchor));
+    if (!anchor.outputs.empty()) add(static_cast<uint64_t>(graph_[anchor.outputs[0]].type));
     if (const auto* conv = std::get_if<Conv>(&anchor.primitive)) {
       for (const Shape& sizes : {shape_of(conv->strides), shape_of(conv->dilations), conv->pads}) add(sizes);
     }

@@ -135,6 +135,31 @@ void multiply(const Accumulators& sums, std::span<const Value> left, std::span<c
   }
 }
 
+HalfSums::HalfSums(const Accumulators& sums) : sums_(sums) {
+  for (size_t pair = 0; pair < sums.all().size() / 2; ++pair) pairs_.emplace_back(Value::integer(Type::U32, 0));
+}
+
+void HalfSums::multiply(std::span<const Value> left, std::span<const Value> right) const {
+  const size_t parts = target().sm >= 80 ? 1 : 2;
+  const auto columns = static_cast<size_t>(sums_.column_tiles());
+  for (size_t tile = 0; tile < pairs_.size() / 2; ++tile) {
+    const std::string in_place = braces(Values{pairs_[2 * tile].storage(), pairs_[2 * tile + 1].storage()});
+    for (size_t part = 0; part < parts; ++part) {
+      emit(format("mma.sync.aligned.m16n8k{0}.row.col.f16.f16.f16.f16 {1}, {2}, {3}, {1}", 16 / parts, in_place,
+                  braces(left.subspan(4 * (tile / columns) + 2 * part, 4 / parts)),
+                  braces(right.subspan(2 * (tile % columns) + part, 2 / parts))));
+    }
+  }
+}
+
+void HalfSums::widen() const {
+  for (size_t pair = 0; pair < pairs_.size(); ++pair) {
+    const Values halves = unpack(Values{pairs_[pair].get()}, DType::F16, 2);
+    sums_.all()[2 * pair].set(halves[0]);
+    sums_.all()[2 * pair + 1].set(halves[1]);
+  }
+}
+
 void multiply_plainly(const Accumulators& sums, const TilePlace& left, const TilePlace& right, int step, DType type) {
   const int depth = 16 / size_of(type);
   for (int chunk = step * kChunksPerStep; chunk < (step + 1) * kChunksPerStep; ++chunk) {

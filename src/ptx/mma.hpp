@@ -52,6 +52,19 @@ Values as_operand(const Values& words, DType type);
 
 void multiply(const Accumulators& sums, std::span<const Value> left, std::span<const Value> right, DType type);
 
+// Sums that are kept in F16 while a product of F16 operands runs, which GeForce cards multiply into at twice the rate.
+class HalfSums {
+ public:
+  explicit HalfSums(const Accumulators& sums);  // zeros, for the same tiles
+
+  void multiply(std::span<const Value> left, std::span<const Value> right) const;
+  void widen() const;  // overwrites the F32 sums
+
+ private:
+  const Accumulators& sums_;
+  std::vector<Variable> pairs_;  // of neighbouring sums
+};
+
 // The same step in exact F32 arithmetic, without tensor cores.
 void multiply_plainly(const Accumulators& sums, const TilePlace& left, const TilePlace& right, int step, DType type);
 

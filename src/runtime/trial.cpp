@@ -50,6 +50,7 @@ double tolerance(const Step& step, DType type, Precision precision, double large
   // Tensor cores add up products of small floats with fewer bits than an F32 has.
   if (involves(is_small_float)) return 0x1p-7 * largest;
   const bool is_half = involves([](DType other) { return other == DType::F16; });
+  if (is_half && precision == Precision::Fp16Accumulate) return 0x1p-5 * largest;
   return (is_half || (type == DType::F32 && precision != Precision::Strict) ? 0x1p-8 : 0x1p-14) * largest;
 }
 

@@ -6,8 +6,14 @@ namespace kiln {
 
 // How fp32 matrix products and convolutions are computed.
 enum class Precision : uint8_t {
-  Tf32,    // on tensor cores, with operands rounded to 10 bits of mantissa
-  Strict,  // in fp32 throughout
+  Tf32,            // on tensor cores, with operands rounded to 10 bits of mantissa
+  Strict,          // in fp32 throughout
+  Fp16,            // with operands and most activations stored in fp16; as Tf32 where they would not fit
+  Fp16Accumulate,  // as Fp16, and the sums of products with fp16 results may be fp16 too
 };
+
+inline bool narrows_to_fp16(Precision precision) {
+  return precision == Precision::Fp16 || precision == Precision::Fp16Accumulate;
+}
 
 }  // namespace kiln

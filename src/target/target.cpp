@@ -27,7 +27,8 @@ Target datacenter_ampere() {  // A100
           .l2_bytes = 40 << 20,
           .clock_ghz = 1.4,
           .memory_bytes_per_cycle = 1100,
-          .mma_macs_per_cycle = 1024};
+          .mma_macs_per_cycle = 1024,
+          .fp16_sum_speedup = 1};
 }
 
 Target ada() {  // RTX 4070
@@ -52,7 +53,8 @@ Target hopper() {  // H100
           .dependent_launch = true,
           .clock_ghz = 1.75,
           .memory_bytes_per_cycle = 1700,
-          .mma_macs_per_cycle = 1300};
+          .mma_macs_per_cycle = 1300,
+          .fp16_sum_speedup = 1};
 }
 
 Target blackwell() {  // RTX 5070

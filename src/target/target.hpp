@@ -25,6 +25,7 @@ struct Target {
   double clock_ghz = 1.7;
   double memory_bytes_per_cycle = 210;  // of the whole GPU
   double mma_macs_per_cycle = 256;      // of one processor: mma.sync on fp16, accumulating in fp32
+  double fp16_sum_speedup = 2;          // of accumulating in fp16 instead
 
   bool has_async_copy() const { return sm >= 80; }
   bool has_bf16_and_tf32() const { return sm >= 80; }

@@ -54,5 +54,7 @@ def dump(folder, full):
         for model in models:
             for mode in ["eager", "none"] if full else ["eager"]:
                 kiln_session(model, kiln_dump_dir=folder, kiln_specialize=mode, kiln_tuning=0)
+    half_sums = {"kiln_precision": "fp16_accumulate", "kiln_tactic_filter": "sums=fp16", "kiln_specialize": "none"}
+    kiln_session(linear(np.float16, 4096, 1024, 512), kiln_dump_dir=folder, **half_sums)
     for model in other_families():
         kiln_session(model, kiln_dump_dir=folder, kiln_specialize="none")

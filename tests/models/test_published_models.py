@@ -7,7 +7,18 @@ import onnx
 import pytest
 
 import onnxruntime_ep_kiln as kiln
-from support import assert_close, cpu_session, is_simulated, kiln_session, partitions, random
+from bench.measure import median_milliseconds
+from support import (
+    assert_close,
+    cpu_session,
+    empty_on_device,
+    from_device,
+    is_simulated,
+    kiln_session,
+    partitions,
+    random,
+    to_device,
+)
 from support.published import published, with_floats_as
 
 # The tolerances are for a whole network. TF32 and fp16 both keep 10 bits: rounding only the operands of ResNet's
@@ -15,6 +26,14 @@ from support.published import published, with_floats_as
 MODES = [
     pytest.param(np.float16, {}, 2e-2, id="fp16"),
     pytest.param(np.float32, {}, 1e-2, id="tf32"),
+    pytest.param(np.float32, {"kiln_precision": "fp16"}, 2e-2, id="fp32-in-fp16"),
+    pytest.param(
+        np.float32,
+        {"kiln_precision": "fp16_accumulate", "nv_target_sm": "sm75"},
+        5e-2,
+        id="fp16-sums",
+        marks=[pytest.mark.full] * is_simulated(),
+    ),
     pytest.param(
         np.float32, {"kiln_precision": "strict"}, 1e-4, id="strict", marks=[pytest.mark.full] * is_simulated()
     ),
@@ -100,7 +119,7 @@ def test_resnet18_classifies_as_the_cpu_does(dtype, options, tolerance):
         images = pictures(*shape).astype(dtype)
         (actual,) = session.run(None, {"images": images})
         (expected,) = oracle.run(None, {"images": images.astype(np.float32)})
-        assert_close(actual, expected, min(tolerance, 1e-2), f"logits at {shape}")
+        assert_close(actual, expected, tolerance / 2 if tolerance > 1e-2 else tolerance, f"logits at {shape}")
         # Two classes whose logits round to neighbouring fp16 numbers are a tie.
         chosen = np.take_along_axis(expected, actual.argmax(axis=1, keepdims=True), axis=1)[:, 0]
         assert (expected.max(axis=1) - chosen <= np.spacing(np.abs(chosen).astype(np.float16))).all(), shape
@@ -120,3 +139,25 @@ def test_shapes_that_never_repeat_compile_nothing():
             assert_hidden_states_close(actual, expected, emulated, 2e-2, f"at step {step}")
     after = kiln.statistics(session)[0]
     assert [after[key] - before[key] for key in ("plans_compiled", "kernels_compiled", "runs")] == [0, 0, 200]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"nv_target_sm": "sm86"}], ids=["own", "sm86"])
+@pytest.mark.parametrize(("name", "batch"), [("minilm", 1), ("minilm", 32), ("resnet18", 1), ("resnet18", 32)])
+@pytest.mark.needs_sm(86)
+def test_fp16_mode_is_about_as_fast_as_an_fp16_file(name, batch, options):
+    def milliseconds(dtype, precision):
+        feeds = sentences(batch, 128) if name == "minilm" else {"images": pictures(batch, 224, 224).astype(dtype)}
+        session = kiln_session(published(name, dtype), kiln_precision=precision, kiln_specialize="eager", **options)
+        (first,) = session.run(None, feeds)
+        binding, output = session.io_binding(), empty_on_device(first.shape, first.dtype)
+        inputs = {key: to_device(array) for key, array in feeds.items()}
+        for key, value in inputs.items():
+            binding.bind_ortvalue_input(key, value)
+        binding.bind_ortvalue_output(session.get_outputs()[0].name, output)
+        return median_milliseconds(lambda: session.run_with_iobinding(binding)), from_device(output)
+
+    (file, expected), (mode, actual) = milliseconds(np.float16, "tf32"), milliseconds(np.float32, "fp16")
+    print(f"\n{name}, batch {batch}, {options}: the fp16 file {file:.3f} ms, the fp32 file in fp16 {mode:.3f} ms")
+    assert actual.dtype == np.float32 and np.corrcoef(actual.ravel(), expected.ravel())[0, 1] > 0.9999
+    assert mode <= 1.1 * file

@@ -233,7 +233,7 @@ class TensorCoreProduct final : public ChunkedProduct {
 
 bool has_tensor_cores_for(DType type, const StepContext& context) {
   const Target& target = context.target();
-  const bool needs_tf32_era = type == DType::BF16 || (type == DType::F32 && context.precision() == Precision::Tf32);
+  const bool needs_tf32_era = type == DType::BF16 || (type == DType::F32 && context.precision() != Precision::Strict);
   return target.tensor_cores && (type == DType::F16 || (needs_tf32_era && target.has_bf16_and_tf32()));
 }
 

@@ -53,6 +53,7 @@ class MmaMatMul {
                       tile.batch, first_row + ptx::convert(warp_row_, kernel_.index_type()),
                       first_column + ptx::convert(warp_column_, kernel_.index_type()));
 
+    if (tactic_.half_sums) half_sums_.emplace(sums);
     const bool is_resident = own_tiles_.is_constant() && own_tiles_.constant() <= tactic_.stages;
     fill_pipeline(left, right, is_resident ? static_cast<int>(own_tiles_.constant()) : tactic_.stages - 1, epilogue);
     if (is_resident) {
@@ -60,6 +61,7 @@ class MmaMatMul {
     } else {
       multiply_streaming(left, right, sums);
     }
+    if (half_sums_) half_sums_->widen();
 
     const int owners = tactic_.warps_along_rows * tactic_.warps_along_columns;
     if (tactic_.warps_along_depth > 1) ptx::sync_block();
@@ -140,13 +142,18 @@ class MmaMatMul {
             ptx::load_right(right_place(stage), warp_columns_ / ptx::kMmaColumns, step, product_.type)};
   }
 
+  void multiply(const ptx::Accumulators& sums, std::span<const Value> left, std::span<const Value> right) const {
+    if (half_sums_) return half_sums_->multiply(left, right);
+    ptx::multiply(sums, left, right, product_.type);
+  }
+
   void multiply_stage(const Value& stage, const ptx::Accumulators& sums) const {
     for (int step = 0; step < steps_; ++step) {
       if (tactic_.plain) {
         ptx::multiply_plainly(sums, left_place(stage), right_place(stage), step, product_.type);
       } else {
         const Fragments fragments = load_fragments(stage, step);
-        ptx::multiply(sums, fragments.left, fragments.right, product_.type);
+        multiply(sums, fragments.left, fragments.right);
       }
     }
   }
@@ -208,8 +215,7 @@ class MmaMatMul {
         if (step == (steps_ > 2 && tactic_.stages > 2 ? 1 : 0)) refill_right();
         if (is_last) await_stage();
         const ptx::Values next = is_last ? flatten(load_fragments(after(stage), 0)) : within;
-        ptx::multiply(sums, std::span(current).first(left_words), std::span(current).subspan(left_words),
-                      product_.type);
+        multiply(sums, std::span(current).first(left_words), std::span(current).subspan(left_words));
         current = next;
       }
       for (size_t word = 0; word < held.size(); ++word) held[word].set(current[word]);
@@ -231,6 +237,7 @@ class MmaMatMul {
   Dim own_tiles_;
 
   ptx::ChunkCopies copies_;
+  std::optional<ptx::HalfSums> half_sums_;
   Value warp_row_;
   Value warp_column_;
   Value warp_chunk_;

@@ -17,6 +17,7 @@ struct MmaTactic {
   int stages = 2;
   int splits = 1;      // blocks along the depth
   bool plain = false;  // without tensor cores
+  bool half_sums = false;
 
   int warps() const { return warps_along_rows * warps_along_columns * warps_along_depth; }
   int accumulators() const { return rows * columns / (warps_along_rows * warps_along_columns * 32); }  // of a thread

@@ -45,7 +45,8 @@ double estimate_cycles(const MmaTactic& tactic, const Sizes& sizes, const Target
 
   // Tensor cores take the same time for the same bytes, whatever the type.
   const double rate = tactic.plain ? 40.0 * sizes.element_bytes / 2 : target.mma_macs_per_cycle;
-  const double arithmetic = tactic.rows * tactic.columns * stage_depth / 2 / rate;
+  const double speedup = tactic.half_sums ? target.fp16_sum_speedup : 1;
+  const double arithmetic = tactic.rows * tactic.columns * stage_depth / 2 / rate / speedup;
   const double copied = (tactic.rows + tactic.columns) * stage_depth;
   const double read =
       (tactic.rows * tactic.warps_along_columns + tactic.columns * tactic.warps_along_rows) * stage_depth;
@@ -70,6 +71,13 @@ bool runs_on_tensor_cores(DType type, const StepContext& context) {
   const Target& target = context.target();
   if (type == DType::F16) return target.tensor_cores;
   return target.has_bf16_and_tf32() && (type == DType::BF16 || context.precision() != Precision::Strict);
+}
+
+// A result that is kept wider than F16 may not fit in it.
+bool may_sum_in_half(const Group& group, const Product& product, const StepContext& context) {
+  const Graph& graph = context.graph();
+  return context.precision() == Precision::Fp16Accumulate && context.target().tensor_cores &&
+         product.type == DType::F16 && graph[graph.nodes[group.anchor].outputs[0]].type == DType::F16;
 }
 
 bool is_viable(const MmaTactic& tactic, const Product& product, const Target& target) {
@@ -99,6 +107,7 @@ std::vector<Tactic> mma_matmul_tactics(const Group& group, const StepContext& co
   std::vector<Tactic> tactics;
   for (MmaTactic tactic : kTilings) {
     tactic.plain = !runs_on_tensor_cores(product.type, context);
+    tactic.half_sums = may_sum_in_half(group, product, context);
     const double tiles = sizes.batch * std::ceil(sizes.rows / tactic.rows) * std::ceil(sizes.columns / tactic.columns);
     for (const int splits : {1, 2, 3, 4, 6, 8}) {
       if (splits > 1 && (!may_split || tiles * splits > 2 * target.processors || sizes.depth_bytes < 512.0 * splits))
@@ -117,7 +126,8 @@ std::vector<Tactic> mma_matmul_tactics(const Group& group, const StepContext& co
           const std::string family =
               format("mma tile={}x{} warps={}x{}x{} split={}", tactic.rows, tactic.columns, tactic.warps_along_rows,
                      tactic.warps_along_columns, tactic.warps_along_depth, splits);
-          tactics.push_back({format("{} stages={} depth={}", family, stages, chunks * kChunkBytes),
+          tactics.push_back({format("{} stages={} depth={}{}", family, stages, chunks * kChunkBytes,
+                                    tactic.half_sums ? " sums=fp16" : ""),
                              estimate_cycles(tactic, sizes, target),
                              [&group, tactic](StepContext& step) { generate_mma_matmul(group, tactic, step); },
                              family});

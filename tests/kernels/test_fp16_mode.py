@@ -1,0 +1,132 @@
+"""fp32 models under `kiln_precision=fp16`, and products with fp16 sums."""
+
+import numpy as np
+import pytest
+from references import conv
+
+import onnxruntime_ep_kiln as kiln
+from support import Graph, assert_close, check, kiln_session, random
+from support.plans import check_plan, kernels, steps
+
+# Without fusion every value is stored, so one that is wrongly narrowed shows.
+fused_and_not = pytest.mark.parametrize("fusion", [0, 1])
+
+
+def dense(g, x, depth=32, columns=32, scale=1.0, seed=0):
+    return g.MatMul(x, random([depth, columns], seed=seed, scale=scale * depth**-0.5))
+
+
+def check_in_fp16(g, output, x, fusion, tolerance=4e-3):
+    check(g.model(output), {"x": x}, kiln_precision="fp16", kiln_fusion=fusion, tolerance=tolerance, optimize=False)
+
+
+def test_products_and_weights_are_fp16_but_inputs_and_outputs_are_not(tmp_path, target_sm):
+    g = Graph()
+    x = g.Relu(g.Conv(g.input("x", np.float32, [1, 32, 6, 6]), random([64, 32, 3, 3], scale=0.06), pads=[1] * 4))
+    model = g.model(dense(g, g.Transpose(x, perm=[0, 2, 3, 1]), 64, 256))
+    options = {"kiln_precision": "fp16", "nv_target_sm": target_sm}
+    check_plan(tmp_path, model, {"x": random([1, 32, 6, 6])}, tolerance="float16", **options)
+    texts = [path.read_text() for path in tmp_path.glob("*.ptx") if "mma" in path.read_text()]
+    assert len(texts) >= 2 and all(".f16.f16" in text and "tf32" not in text for text in texts)
+    (counts,) = kiln.statistics(kiln_session(model, **options))
+    assert counts["weight_bytes"] == 2 * (64 * 32 * 9 + 64 * 256)
+
+
+def test_products_of_one_input_are_still_merged(tmp_path):
+    g = Graph()
+    x = g.input("x", np.float32, [1, 12, 32])
+    query, key, value = (g.Add(dense(g, x, seed=seed), random([32], seed=seed)) for seed in range(3))
+    scores = g.Mul(g.MatMul(query, g.Transpose(key, perm=[0, 2, 1])), 0.125)
+    model = g.model(dense(g, g.MatMul(g.Softmax(scores), value)))
+    check_plan(tmp_path, model, {"x": random([1, 12, 32])}, tolerance=4e-3, kiln_precision="fp16")
+    assert kernels(tmp_path) == ["pointwise", "matmul", "attention", "matmul"]
+
+
+@fused_and_not
+@pytest.mark.parametrize("spelt_out", [False, True])
+def test_a_norm_whose_squares_overflow(fusion, spelt_out):
+    g = Graph()
+    y = dense(g, g.input("x", np.float32, [None, 32]), scale=2000)
+    if spelt_out:
+        y = g.Div(y, g.Sqrt(g.Add(g.ReduceMean(g.Pow(y, 2.0), [-1]), 1e-12)))
+    else:
+        y = g.LayerNormalization(y, np.ones(32, np.float32))
+    check_in_fp16(g, dense(g, y, seed=1), random([5, 32]), fusion)
+
+
+@fused_and_not
+def test_attention_with_huge_scores_and_a_mask_at_fp32s_limit(tmp_path, fusion):
+    g = Graph()
+    x = g.input("x", np.float32, [1, 12, 32])
+    query, key = (dense(g, x, scale=150, seed=seed) for seed in (1, 2))
+    hidden = g.Mul(g.Cast(g.Less(g.Slice(g.Transpose(x, perm=[0, 2, 1]), [0], [1], [1]), 0.0), to=1), -3.4e38)
+    scores = g.Add(g.Mul(g.MatMul(query, g.Transpose(key, perm=[0, 2, 1])), 2.0**-17), hidden)
+    model = g.model(dense(g, g.MatMul(g.Softmax(scores), dense(g, x)), seed=3))
+    check_plan(tmp_path, model, {"x": random([1, 12, 32])}, tolerance=4e-3, kiln_precision="fp16", kiln_fusion=fusion)
+    assert ("attention" in kernels(tmp_path)) == bool(fusion)
+    assert not any("tf32" in path.read_text() for path in tmp_path.glob("*.ptx"))
+
+
+@fused_and_not
+@pytest.mark.parametrize("scale", [1e6, 1e-8])
+@pytest.mark.parametrize("place", ["weights", "factor"])
+def test_constants_beyond_the_range(fusion, scale, place):
+    g = Graph()
+    x = g.input("x", np.float32, [None, 32])
+    y = dense(g, x, scale=scale) if place == "weights" else g.Mul(dense(g, x), scale)
+    check_in_fp16(g, dense(g, g.Relu(y), seed=1), random([5, 32]), fusion)
+
+
+@fused_and_not
+def test_a_residual_stream_may_exceed_the_range(fusion):
+    g = Graph()
+    stream = g.Mul(g.input("x", np.float32, [None, 32]), 60000.0)
+    for seed in range(2):
+        stream = g.Add(stream, dense(g, g.LayerNormalization(stream, np.ones(32, np.float32)), scale=5000, seed=seed))
+    check_in_fp16(g, g.Neg(stream), random([5, 32]), fusion)
+
+
+@fused_and_not
+def test_sampling_coordinates_and_angles_keep_their_bits(fusion):
+    g = Graph()
+    width = 4000
+    steps_of_flow = g.MatMul(g.input("x", np.float32, [1, 1, 50, 8]), np.eye(8, 2, dtype=np.float32))
+    grid = g.Add(g.Mul(steps_of_flow, 2.0**-10), np.array([0.8123, 0], np.float32))
+    sampled = g.GridSample(random([1, 1, 1, width]), grid, padding_mode="border")
+    waves = g.Sin(g.Add(g.Slice(steps_of_flow, [0], [1], [3]), 1000.3))
+    x = random([1, 1, 50, 8], np.float16).astype(np.float32)
+    check_in_fp16(g, g.Add(sampled, g.Reshape(waves, [1, 1, 1, 50])), x, fusion, tolerance=1e-3)
+
+
+@fused_and_not
+def test_a_maximum_still_equals_one_of_its_elements(fusion):
+    g = Graph()
+    y = g.Tanh(dense(g, g.input("x", np.float32, [16, 32])))
+    model = g.model(g.Equal(y, g.ReduceMax(y, [1])), dense(g, y))
+    session = kiln_session(model, kiln_precision="fp16", kiln_fusion=fusion)
+    assert session.run(None, {"x": random([16, 32])})[0].any(1).all()
+
+
+@pytest.mark.parametrize("tactic", ["mma split=1", "mma split=2", "warps=2x2x2"])
+@pytest.mark.parametrize("kind", ["matmul", "conv"])
+def test_fp16_sums(tmp_path, target_sm, tactic, kind):
+    """Small whole numbers add up exactly in fp16 too, so any misplaced element shows."""
+    shapes = ([70, 520], [520, 72]) if kind == "matmul" else ([1, 64, 9, 9], [40, 64, 3, 3])
+    x, w = (random(shape, np.int8, low=-2, high=3).astype(np.float16) for shape in shapes)
+    g = Graph()
+    model = g.model(g.node("MatMul" if kind == "matmul" else "Conv", g.input("x", x.dtype, x.shape), w))
+    options = {"kiln_precision": "fp16_accumulate", "nv_target_sm": target_sm, "tactic": f"{tactic} sums=fp16"}
+    reference = (lambda x: x @ w) if kind == "matmul" else (lambda x: conv(x, w))
+    check_plan(tmp_path, model, {"x": x}, reference=reference, tolerance=0, **options)
+    assert any(".f16.f16.f16.f16" in path.read_text() for path in tmp_path.glob("*.ptx"))
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 2e-3), ("fp16_accumulate", 1e-2)])
+def test_fp16_sums_are_a_further_choice_with_a_larger_error(tmp_path, precision, tolerance):
+    g = Graph()
+    model = g.model(g.Neg(dense(g, g.input("x", np.float32, [20, 2048]), 2048)))
+    feeds = {"x": random([20, 2048])}
+    check_plan(tmp_path, model, feeds, tactic="mma split=1", kiln_precision=precision, tolerance=tolerance)
+    assert any("sums=fp16" in tactic for _, tactic in steps(tmp_path)) == (precision == "fp16_accumulate")
+    tuned = kiln_session(model, kiln_precision=precision, kiln_specialize="eager")
+    assert_close(tuned.run(None, feeds)[0], -feeds["x"] @ random([2048, 32], scale=2048**-0.5), tolerance)
