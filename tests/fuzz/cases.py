@@ -2,8 +2,9 @@
 
 import dataclasses
 
+import control_flow  # noqa: F401 (it adds to STEPS)
 import numpy as np
-from drafting import KEEPS_ITS_TYPE, RUNS, TOLERANCE, Draft, make_model
+from drafting import KEEPS_ITS_TYPE, RUNS, Draft, bodies_of, make_model, names_read_by
 from onnx import TensorProto, helper, numpy_helper, printer
 from steps import STEPS
 
@@ -11,6 +12,7 @@ from support import device
 from support.compare import assert_outputs_close
 from support.graphs import onnx_type
 from support.sessions import cpu_session, kiln_session
+from support.sessions import run as run_with_any_types
 
 STRICT_TOLERANCE = 1e-4
 TACTICS = [
@@ -38,6 +40,8 @@ class Case:
     outputs: list
     values: dict  # by name, for every input and computed value: its array in each run
     sound: set  # the names of the values that can be held to the tolerance
+    half_type: type
+    tolerance: float
     is_half: bool
     options: dict
 
@@ -48,19 +52,21 @@ class Case:
         for node in reversed(case.nodes):
             if needed.intersection(node.output):
                 nodes.insert(0, node)
-                needed.update(node.input)
+                needed.update(names_read_by(node))
         inputs, initializers = ([x for x in items if x.name in needed] for items in (case.inputs, case.initializers))
         return dataclasses.replace(case, nodes=nodes, inputs=inputs, initializers=initializers)
 
     def model(self, is_half):
         model = make_model(self.nodes, self.inputs, self.outputs, self.initializers)
         if is_half:
-            narrow_to_half(model.graph)
+            narrow(model.graph, self.half_type)
         return model
 
     def feeds(self, run, is_half):
         arrays = {x.name: self.values[x.name][run] for x in self.inputs}
-        return {name: x.astype(np.float16) if is_half and x.dtype == np.float32 else x for name, x in arrays.items()}
+        return {
+            name: x.astype(self.half_type) if is_half and x.dtype == np.float32 else x for name, x in arrays.items()
+        }
 
     def failure(self):
         """What is wrong, or None."""
@@ -71,8 +77,8 @@ class Case:
         try:
             session = kiln_session(self.model(self.is_half), **options)
             for run in (*range(RUNS), 0):
-                actual = session.run(None, self.feeds(run, self.is_half))
-                assert_outputs_close(actual, expected[run], STRICT_TOLERANCE if is_strict else TOLERANCE)
+                actual = run_with_any_types(session, self.feeds(run, self.is_half))
+                assert_outputs_close(actual, expected[run], STRICT_TOLERANCE if is_strict else self.tolerance)
         except Exception as error:
             return error
         return None
@@ -96,16 +102,19 @@ class Case:
         return {name: x.tolist() for name, x in arrays.items() if x.size <= 6}
 
 
-def narrow_to_half(graph):
-    for value in graph.input:
-        if value.type.tensor_type.elem_type == TensorProto.FLOAT:
-            value.type.tensor_type.elem_type = TensorProto.FLOAT16
+def narrow(graph, half_type):
+    for value in [*graph.input, *graph.output]:
+        for tensor_type in (value.type.tensor_type, value.type.sequence_type.elem_type.tensor_type):
+            if tensor_type.elem_type == TensorProto.FLOAT:
+                tensor_type.elem_type = onnx_type(half_type)
     for tensor in graph.initializer:
         if tensor.data_type == TensorProto.FLOAT and not tensor.name.startswith(KEEPS_ITS_TYPE):
-            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float16), tensor.name))
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(half_type), tensor.name))
     for node in graph.node:
-        if node.op_type == "Cast" and node.attribute[0].i == TensorProto.FLOAT:
-            node.attribute[0].i = TensorProto.FLOAT16
+        if node.op_type in ("Cast", "SequenceEmpty") and node.attribute[0].i == TensorProto.FLOAT:
+            node.attribute[0].i = onnx_type(half_type)
+        for body in bodies_of(node):
+            narrow(body, half_type)
 
 
 def random_options(d):
@@ -118,7 +127,7 @@ def random_options(d):
         "kiln_cache": "0",
         "kiln_tactic_filter": d.choose(TACTICS) if d.chance() else "",
         "nv_max_shared_mem_size": d.choose(["0", "0", "0", "32768", "49152"]),
-        "kiln_precision": d.choose(["strict", "tf32"]),
+        "kiln_precision": d.choose(["strict", "strict", "tf32", "fp16"]),
         "nv_target_sm": f"sm{d.choose(targets)}",
     }
 
@@ -140,12 +149,13 @@ def random_case(seed):
         operand = d.pool[-1] if d.chance(0.75) else d.choose(d.pool)
         if result := d.attempt(d.choose(STEPS), operand):
             results.append(result)
-    used = {name for node in d.nodes for name in node.input}
+    used = {name for node in d.nodes for name in names_read_by(node)}
     computed = [x for x in d.pool if x.name not in d.feeds]
     outputs = [x.name for x in computed if x.name not in used or d.chance(0.08)]
     values = {x.name: x.arrays for x in d.made}
     sound = {x.name for x in d.made if x.is_well_behaved()}
-    return Case(d.nodes, d.inputs, d.initializers, outputs, values, sound, d.chance(), random_options(d)).pruned()
+    precision = d.half_type, d.tolerance, d.is_bfloat16 or d.chance()
+    return Case(d.nodes, d.inputs, d.initializers, outputs, values, sound, *precision, random_options(d)).pruned()
 
 
 def smaller_cases(case):
@@ -164,7 +174,7 @@ def fed_instead(case, node):
     """The node's results become inputs."""
     inputs, values = list(case.inputs), dict(case.values)
     for name in node.output:
-        values[name] = [x.astype(np.float16).astype(np.float32) for x in values[name]]
+        values[name] = [x.astype(case.half_type).astype(np.float32) for x in values[name]]
         shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(x.shape for x in values[name]))]
         inputs.append(helper.make_tensor_value_info(name, onnx_type(np.float32), shape))
     return case.pruned(nodes=[other for other in case.nodes if other is not node], inputs=inputs, values=values)

@@ -1,7 +1,9 @@
 """A random model while it grows. Each node is run as it is added, which gives its shapes and tests its validity."""
 
+import contextlib
 import dataclasses
 
+import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 from onnx import helper, numpy_helper
@@ -9,17 +11,18 @@ from onnx import helper, numpy_helper
 from support.graphs import onnx_type
 from support.sessions import cpu_session
 
-OPSET = 21
+OPSET = 22
 RUNS = 2  # sets of feeds, which differ in the dynamic sizes
 SIZES = [1, 1, 2, 3, 3, 4, 5, 7, 8, 8, 9, 12, 16, 16, 17, 24, 31, 32, 33, 40, 64, 65, 72, 130]
 LARGE_SIZES = [96, 128, 197, 256, 384, 520, 1024, 1031, 4096, 9001, 40_000]
 ROUNDING = 2.0**-11  # of fp16 and TF32
 TOLERANCE = 1.5e-2  # at that rounding
+BFLOAT16_COARSENESS = 8  # how many times as large its rounding is
 KEEPS_ITS_TYPE = "fp32_"  # the prefix of constants that stay fp32 in an fp16 model
 
 # These give the same bits everywhere, so a comparison of their results cannot go either way.
 EXACT = {
-    *("Compress", "Equal", "NonZero", "Range"),
+    *("Compress", "Equal", "NonZero", "Range", "Size"),
     *("Abs", "ArgMax", "ArgMin", "Cast", "Clip", "Concat", "DepthToSpace", "Expand", "Flatten", "Floor", "Gather"),
     *("GatherElements", "Greater", "Identity", "Max", "MaxPool", "Min", "Neg", "Pad", "ReduceMax", "ReduceMin", "Relu"),
     *("Reshape", "Shape", "Slice", "Split", "Squeeze", "Tile", "TopK", "Transpose", "Trilu", "Unsqueeze", "Where"),
@@ -37,6 +40,19 @@ def require(condition):
         raise Unsuitable
 
 
+def bodies_of(node):
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def names_read_by(node):
+    """With those that its bodies take from around them."""
+    names = dict.fromkeys(filter(None, node.input))
+    for body in bodies_of(node):
+        own = {x.name for x in body.input} | {name for inner in body.node for name in inner.output}
+        names |= dict.fromkeys(name for inner in body.node for name in names_read_by(inner) if name not in own)
+    return list(names)
+
+
 def make_model(nodes, inputs, outputs, initializers=()):
     graph = helper.make_graph(
         nodes, "random", inputs, [helper.make_empty_tensor_value_info(name) for name in outputs], initializers
@@ -50,6 +66,7 @@ class Value:
     arrays: list  # one for each run
     noisy: list  # the same, had every operand on the way been disturbed by a rounding error
     is_exact: bool = True
+    tolerance: float = TOLERANCE
 
     @property
     def shape(self):
@@ -68,20 +85,25 @@ class Value:
             if x.dtype != np.float32 or not x.any() or not 1e-2 < np.abs(x).max() < 200:
                 return False
             typical = np.quantile(np.abs(x[x != 0]), 0.75, method="lower")
-            if typical < 1e-3 or not (np.abs(noisy - x) <= TOLERANCE / 4 * (np.abs(x) + typical)).all():
+            if typical < 1e-3 or not (np.abs(noisy - x) <= self.tolerance / 4 * (np.abs(x) + typical)).all():
                 return False
         return True
 
 
 class Draft:
-    """Operators are methods, as in support.graphs.Graph. All floats are fp32 values that fp16 can hold."""
+    """Operators are methods, as in support.graphs.Graph. All floats are fp32 values that `half_type` can hold."""
 
     def __init__(self, seed):
         self.random = np.random.default_rng(seed)
         self.dynamic_share = self.choose([0, 0.3, 0.6])
         self.is_large = self.chance(0.15)  # enough for kernels to split their work
         self.most_elements = 150_000 if self.is_large else 30_000
+        self.is_bfloat16 = self.chance(0.2)
+        self.half_type = ml_dtypes.bfloat16 if self.is_bfloat16 else np.float16
+        coarseness = BFLOAT16_COARSENESS if self.is_bfloat16 else 1
+        self.rounding, self.tolerance = ROUNDING * coarseness, TOLERANCE * coarseness
         self.nodes, self.inputs, self.initializers, self.made = [], [], [], []
+        self.values = {}  # by name
         self.feeds = {}
         self.pool = []  # what later steps may use
         self._serial = 0
@@ -106,13 +128,13 @@ class Draft:
 
     def normal(self, shape, scale=1.0):
         require(np.prod(shape) <= 4 * self.most_elements)
-        return np.asarray(self.random.standard_normal(shape) * scale).astype(np.float16).astype(np.float32)
+        return np.asarray(self.random.standard_normal(shape) * scale).astype(self.half_type).astype(np.float32)
 
     def input(self, shape, fill=None):
         shapes = [[size if isinstance(size, int) else size[run] for size in shape] for run in range(RUNS)]
         require(max(map(np.prod, shapes)) <= self.most_elements)
         arrays = [np.asarray((fill or self.normal)(sizes)) for sizes in shapes]
-        name = self._name("x")
+        name = self.name("x")
         declared = [
             size if isinstance(size, int) and not self.chance(self.dynamic_share / 4) else None for size in shape
         ]
@@ -123,10 +145,11 @@ class Draft:
     def constant(self, value, prefix="c"):
         array = np.asarray(value)
         if array.dtype.kind == "f":
-            array = array.astype(np.float16).astype(np.float32)
-        name = self._name(prefix)
+            array = array.astype(self.half_type).astype(np.float32)
+        name = self.name(prefix)
         self.initializers.append(numpy_helper.from_array(array, name))
-        return Value(name, [array] * RUNS, [array] * RUNS)
+        self.values[name] = Value(name, [array] * RUNS, [array] * RUNS)
+        return self.values[name]
 
     def weight(self, shape, scale=1.0):
         """Now and then it is an input instead."""
@@ -139,9 +162,45 @@ class Draft:
 
     def node(self, op_type, *operands, outputs=1, **attributes):
         values = [x if x is None or isinstance(x, Value) else self.constant(x) for x in operands]
-        names = [self._name(op_type.lower()) for _ in range(outputs)]
+        names = [self.name(op_type.lower()) for _ in range(outputs)]
         node = helper.make_node(op_type, [x.name if x else "" for x in values], names, names[0], **attributes)
-        given = {x.name: x for x in values if x}
+        require(not self.is_bfloat16 or op_type not in ("Compress", "Einsum", "TopK"))  # which this opset lacks for it
+        results = list(map(self._made, self._evaluate(node, self.values)))
+        self.nodes.append(node)
+        return results[0] if outputs == 1 else results
+
+    def add_worked_out(self, op_type, operands, results, **attributes):
+        """Adds a node whose results the caller knows. One that is not a tensor is just a name."""
+        names = [x if isinstance(x, str) else self._made(x).name for x in results]
+        require(all(y.size <= 2 * self.most_elements for x in results if isinstance(x, Value) for y in x.arrays))
+        self.nodes.append(helper.make_node(op_type, operands, names, names[0], **attributes))
+
+    def stand_in(self, x):
+        """An input of a body, which first has the value x."""
+        name = self.name("carried")
+        self.values[name] = dataclasses.replace(x, name=name, is_exact=False)
+        return self.values[name]
+
+    @contextlib.contextmanager
+    def inside_body(self):
+        """The nodes that are added meanwhile end up in the list that this gives, and their results out of reach."""
+        nodes, first_node, first_value = [], len(self.nodes), len(self.made)
+        yield nodes
+        nodes += self.nodes[first_node:]
+        del self.nodes[first_node:]
+        self.made[first_value:] = [x for x in self.made[first_value:] if x.name in self.feeds]
+
+    def replay(self, nodes, given):
+        """All values by name, after running a body's nodes with other inputs."""
+        require(all(node.op_type != "SequenceEmpty" for node in nodes))
+        values = self.values | given
+        for node in nodes:
+            values |= {x.name: x for x in self._evaluate(node, values)}
+        return values
+
+    def _evaluate(self, node, values):
+        op_type, names = node.op_type, list(node.output)
+        given = {name: values[name] for name in names_read_by(node)}
         inputs = [helper.make_tensor_value_info(name, onnx_type(x.arrays[0].dtype), None) for name, x in given.items()]
         require(op_type not in NEEDS_ELEMENTS or all(x.arrays[-1].size for x in given.values()))
         disturb = np.asarray if op_type in EXACT else self._disturb
@@ -165,16 +224,14 @@ class Draft:
             ]
         except Exception as error:
             raise Unsuitable from error
-        self.nodes.append(node)
         if op_type in ("Sigmoid", "Gelu"):  # in 16 bits, their error is partly absolute
-            for (y,), x in zip(noisy, values[0].arrays):
+            for (y,), x in zip(noisy, values[node.input[0]].arrays):
                 y += ROUNDING / 2 * (np.minimum(np.abs(x), 8) if op_type == "Gelu" else 1)
         is_exact = op_type in EXACT and all(x.is_exact for x in given.values())
-        results = [
-            self._made(Value(name, [y[n] for y in exact], [y[n] for y in noisy], is_exact))
+        return [
+            Value(name, [y[n] for y in exact], [y[n] for y in noisy], is_exact, self.tolerance)
             for n, name in enumerate(names)
         ]
-        return results[0] if outputs == 1 else results
 
     def __getattr__(self, op_type):
         if not op_type[0].isupper():
@@ -200,12 +257,14 @@ class Draft:
     def _disturb(self, x):
         if x.dtype != np.float32 or x.size == 1:
             return x
-        return (x * (1 + ROUNDING * self.random.uniform(-1, 1, x.shape))).astype(np.float32)
+        return (x * (1 + self.rounding * self.random.uniform(-1, 1, x.shape))).astype(np.float32)
 
     def _made(self, value):
+        value.tolerance = self.tolerance
+        self.values[value.name] = value
         self.made.append(value)
         return value
 
-    def _name(self, prefix):
+    def name(self, prefix):
         self._serial += 1
         return f"{prefix}{self._serial}"

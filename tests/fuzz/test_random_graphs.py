@@ -73,11 +73,14 @@ def test_a_wrong_element_is_noticed(monkeypatch):
         def __init__(self, model, **_):
             self.session = cases.cpu_session(model)
 
+        def __getattr__(self, name):
+            return getattr(self.session, name)
+
         def run(self, names, feeds):
             first, *others = self.session.run(names, feeds)
             first.flat[first.size // 2] += 0.1 * np.abs(first).max()
             return [first, *others]
 
     monkeypatch.setattr(cases, "kiln_session", Spoiled)
-    case = random_case(3).pruned(is_half=False)
+    case = next(case for case in map(random_case, range(99)) if not case.is_half)
     assert isinstance(case.failure(), AssertionError)
