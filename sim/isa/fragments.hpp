@@ -11,7 +11,7 @@ namespace kiln::sim {
 void unpack_elements(Type type, const void* words, u32 bytes, float* values);
 
 // A 16-row operand: the value of row r at depth k is at [r * depth + k].
-constexpr u32 max_depth = 32;
+constexpr u32 max_depth = 64;
 using RowMajorA = std::array<float, 16 * max_depth>;
 // Reads A from the lanes of two or four registers.
 void gather_a(const std::array<const u32*, 4>& registers, u32 count, Type type, RowMajorA& a);

@@ -3,6 +3,7 @@
 
 #include "sim/isa/access.hpp"
 #include "sim/isa/fragments.hpp"
+#include "sim/isa/numbers.hpp"
 
 namespace kiln::sim {
 namespace {
@@ -124,6 +125,70 @@ void run_mma(Warp& warp, const Instruction& instruction, Mask mask) {
                 {product.d, d_registers, b_registers + product.b_registers, product.saturate});
 }
 
+// The operands are two sums, a word of A, a word of B and two addends. Both matrices are eight rows of 16 bytes.
+void run_m8n8k16(Warp& warp, const Instruction& instruction, Mask mask) {
+  if (!gather_whole_warp(warp, mask)) return;
+  const auto& product = *static_cast<const Product*>(instruction.details.get());
+  const Operand* operands = instruction.operands.data();
+  RowMajorA a{};
+  std::array<float, max_depth * 8> b;
+  unpack_elements(product.a, warp.lanes<u8>(operands[2]), 128, a.data());
+  gather_b<4>(warp, operands + 3, product, b.data());
+  const Operand nowhere(sink_offset);
+  const std::array results{operands[0], operands[1], nowhere, nowhere};
+  const std::array addends{operands[4], operands[5], nowhere, nowhere};
+  multiply_tile(warp, a, b.data(), 16, {Type::S32, results.data(), addends.data(), product.saturate});
+}
+
+// A product whose operands are scaled in blocks along the depth.
+struct BlockScaling {
+  Type a;
+  Type b;
+  Type scale;
+  u32 blocks;
+  std::array<Operand, 2> words;  // of A and of B, like the two below
+  std::array<u32, 2> first_byte;
+  std::array<u32, 2> thread;
+};
+
+// The 32 bytes of a row lie in the four lanes of its group, in two registers.
+void read_scaled_row(const Warp& warp, const BlockScaling& scaling, size_t side, std::array<Operand, 2> halves,
+                     u32 group, u32 scale_lane, float* values) {
+  const Type type = side == 0 ? scaling.a : scaling.b;
+  const u32 width = width_of(type);
+  const u32 per_block = 256 / width / scaling.blocks;
+  const u32 scales = warp.lanes<u32>(scaling.words[side])[scale_lane] >> 8 * scaling.first_byte[side];
+  for (u32 k = 0; k < 256 / width; ++k) {
+    const u32 bit = k * width;
+    const u32 code = warp.lanes<u32>(halves[bit / 128])[4 * group + bit % 128 / 32] >> bit % 32 & ((1U << width) - 1);
+    const u32 scale = scales >> k / per_block * 8 & 0xFF;
+    const double power = scale == 0xFF ? NAN : std::ldexp(1.0, static_cast<int>(scale) - 127);
+    const double factor = scaling.scale == Type::E4M3 ? decode_float(Type::E4M3, scale & 0x7F) : power;
+    values[k] = static_cast<float>(decode_float(type, code) * factor);
+  }
+}
+
+// One pair of each four lanes supplies the scales of A's rows, and one lane of each four those of B's columns.
+void run_scaled_mma(Warp& warp, const Instruction& instruction, Mask mask) {
+  if (!gather_whole_warp(warp, mask)) return;
+  const auto& scaling = *static_cast<const BlockScaling*>(instruction.details.get());
+  const Operand* operands = instruction.operands.data();
+  const u32 depth = 256 / width_of(scaling.a);
+  RowMajorA a;
+  std::array<float, max_depth * 8> columns;
+  std::array<float, max_depth * 8> b;
+  for (u32 row = 0; row < 16; ++row) {
+    read_scaled_row(warp, scaling, 0, {operands[4 + row / 8], operands[6 + row / 8]}, row % 8,
+                    row % 8 * 4 + 2 * scaling.thread[0] + row / 8, &a[size_t{row} * depth]);
+  }
+  for (u32 column = 0; column < 8; ++column) {
+    read_scaled_row(warp, scaling, 1, {operands[8], operands[9]}, column, column * 4 + scaling.thread[1],
+                    &columns[size_t{column} * depth]);
+  }
+  transpose_columns(columns.data(), depth, b.data());
+  multiply_tile(warp, a, b.data(), depth, {Type::F32, operands, operands + 10, false});
+}
+
 bool is_fp8(Type type) { return type == Type::E4M3 || type == Type::E5M2; }
 bool is_byte(Type type) { return type == Type::S8 || type == Type::U8; }
 
@@ -146,7 +211,55 @@ void check_types(const Decoder& decoder, const Product& product) {
     decoder.reject({"this shape and these types are wrong or not simulated"});
 }
 
+u32 selector_of(const Decoder& decoder, const Term& term, u32 choices) {
+  if (term.kind != Term::Kind::Integer || term.value >= choices)
+    decoder.reject({"a selector must be a literal below ", choices});
+  return static_cast<u32>(term.value);
+}
+
+void decode_scaled_mma(Decoder& decoder) {
+  decoder.require_exactly(120, 87);
+  const bool is_fp4 = decoder.expect_one({"kind::mxf8f6f4", "kind::mxf4nvf4"}) == 1;
+  for (const char* modifier : {"row", "col", is_fp4 ? "m16n8k64" : "m16n8k32",
+                               is_fp4 ? "scale_vec::4X" : "scale_vec::1X", is_fp4 ? "ue4m3" : "ue8m0"}) {
+    decoder.expect(modifier);
+  }
+  const Product types{decoder.take_type(), decoder.take_type(), decoder.take_type(), decoder.take_type()};
+  if (types.d != Type::F32 || types.c != Type::F32 ||
+      !(is_fp4 ? types.a == Type::E2M1 && types.b == Type::E2M1 : is_fp8(types.a) && is_fp8(types.b))) {
+    decoder.reject({"these types are wrong or not simulated"});
+  }
+  decoder.targets(Type::B32, 4);
+  for (const u32 count : {4, 2, 4}) decoder.sources(Type::B32, count);
+  BlockScaling scaling{types.a, types.b, is_fp4 ? Type::E4M3 : Type::UE8M0X2, is_fp4 ? 4U : 1U};
+  for (size_t side = 0; side < 2; ++side) {
+    scaling.words[side] = decoder.source_of(decoder.term(decoder.next()), Type::B32);
+    const Argument& selectors = decoder.next();
+    if (selectors.count != 2) decoder.reject({"expected {byte, thread}"});
+    scaling.first_byte[side] = selector_of(decoder, decoder.term(selectors, 0), 5 - scaling.blocks);
+    scaling.thread[side] = selector_of(decoder, decoder.term(selectors, 1), side == 0 ? 2 : 4);
+  }
+  decoder.instruction().details = std::make_shared<BlockScaling>(scaling);
+  decoder.instruction().run = run_scaled_mma;
+}
+
+void decode_m8n8k16(Decoder& decoder) {
+  decoder.require(75, 65);
+  decoder.expect("row");
+  decoder.expect("col");
+  const Product product{decoder.take_type(),      decoder.take_type(), decoder.take_type(), decoder.take_type(), 2, 1,
+                        decoder.take("satfinite")};
+  if (!is_byte(product.a) || !is_byte(product.b) || product.c != Type::S32 || product.d != Type::S32)
+    decoder.reject({"these types are wrong for this shape"});
+  decoder.targets(Type::B32, 2);
+  for (const u32 count : {1, 1, 2}) decoder.sources(Type::B32, count);
+  decoder.instruction().details = std::make_shared<Product>(product);
+  decoder.instruction().run = run_m8n8k16;
+}
+
 void decode_mma(Decoder& decoder) {
+  if (decoder.take("block_scale")) return decode_scaled_mma(decoder);
+  if (decoder.take("m8n8k16")) return decode_m8n8k16(decoder);
   const u32 depth = 4U << decoder.expect_one({"m16n8k4", "m16n8k8", "m16n8k16", "m16n8k32"});
   decoder.expect("row");
   decoder.expect("col");

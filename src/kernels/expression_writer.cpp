@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <utility>
 
 #include "base/error.hpp"
 #include "graph/access.hpp"
 #include "kernels/operation.hpp"
+#include "ptx/small_float.hpp"
 #include "shape/atom.hpp"
 
 namespace kiln {
@@ -20,11 +22,23 @@ constexpr int kWidestLoad = 16;
 // A Values of one element stands for all lanes.
 const ptx::Value& lane_of(const Values& values, size_t lane) { return values[values.size() == 1 ? 0 : lane]; }
 
+bool is_half(DType type) { return type == DType::F16 || type == DType::BF16; }
+
+bool is_narrowing_to_code(const Expr& expr) {
+  return expr.op() == Op::Cast && bits_of(expr.storage_type()) <= 8 && expr.storage_type() != DType::Bool;
+}
+
+// Whether a float becomes a code of 8 or 4 bits, whatever is then done to that as an integer.
+bool is_quantizing(const Expr& expr) {
+  if (is_narrowing_to_code(expr) && expr.operand(0).type() == DType::F32) return true;
+  return is_integer(expr.type()) && (expr.op() == Op::Cast || expr.op() == Op::Sub) && is_quantizing(expr.operand(0));
+}
+
 // These turn a small error in an operand into a large one.
 bool needs_exact_operands(const Expr& expr) {
   const Op op = expr.op();
-  return !is_float(expr.type()) || (op >= Op::Floor && op <= Op::Trunc) || (op >= Op::Sin && op <= Op::Tan) ||
-         op == Op::Rem || op == Op::Pow || op == Op::Bitcast || (op == Op::Cast && is_small_float(expr.storage_type()));
+  return !is_float(expr.type()) || is_narrowing_to_code(expr) || (op >= Op::Floor && op <= Op::Trunc) ||
+         (op >= Op::Sin && op <= Op::Tan) || op == Op::Rem || op == Op::Pow || op == Op::Bitcast;
 }
 
 // Whether `factor` is sigmoid(x), or the sigmoid of a positive multiple of x.
@@ -55,10 +69,13 @@ ptx::Address element_at(KernelWriter& kernel, const ptx::Address& start, DType t
 }  // namespace
 
 Accuracy accuracy_for(const Graph& graph, const std::vector<Store>& stores) {
-  const auto is_half = [&](const Store& store) {
-    return graph[store.value].type == DType::F16 || graph[store.value].type == DType::BF16;
-  };
-  return std::all_of(stores.begin(), stores.end(), is_half) ? Accuracy::Half : Accuracy::Full;
+  bool has_half = false;
+  for (const Store& store : stores) {
+    const DType type = graph[store.value].type;
+    if (!is_half(type) && !is_quantizing(store.body)) return Accuracy::Full;
+    has_half |= is_half(type);
+  }
+  return has_half ? Accuracy::Half : Accuracy::Full;
 }
 
 Store at(const Store& store, std::span<const Dim> axes) {
@@ -83,6 +100,14 @@ class ExpressionWriter::Evaluation {
     if (const auto known = done_.find(key); known != done_.end()) return known->second;
     Values values = compute(expr, guard, accuracy);
     return done_[key] = std::move(values);
+  }
+
+  // Storing rounds to a small float and wraps an integer just as a cast does.
+  Values evaluate_for_store(const Expr& expr, DType type) {
+    if (!is_narrowing_to_code(expr) || expr.storage_type() != type) return evaluate(expr, {true}, writer_.accuracy_);
+    const Expr& x = expr.operand(0);
+    if (is_float(type) && x.type() == DType::F32) return evaluate_for_code(x, {true});
+    return evaluate(type == DType::I8 && x.type() == DType::I32 ? x : expr, {true}, writer_.accuracy_);
   }
 
   Values load(const Expr& expr, const Values& guard, bool unpack) {
@@ -188,6 +213,22 @@ class ExpressionWriter::Evaluation {
     return holds;
   }
 
+  // Exactly, but for what is rounded to 16 bits on the way.
+  Values evaluate_for_code(const Expr& x, const Values& guard) {
+    const bool was_quantizing = std::exchange(is_quantizing_, true);
+    Values values = evaluate(x, guard, Accuracy::Full);
+    is_quantizing_ = was_quantizing;
+    return values;
+  }
+
+  Values quantize(const Expr& x, DType type, const Values& guard) {
+    const bool is_byte = type == DType::I8 || type == DType::U8;
+    const bool rounds = is_byte && x.op() == Op::Round;
+    return each_lane({evaluate_for_code(rounds ? x.operand(0) : x, guard)}, [&](const Values& in) {
+      return is_byte ? ptx::to_byte(in[0], type, rounds) : emit_cast(in[0], DType::F32, type);
+    });
+  }
+
   Values compute(const Expr& expr, const Values& guard, Accuracy accuracy) {
     const Op op = expr.op();
     if (op == Op::Constant) return {emit_constant(expr.scalar())};
@@ -196,6 +237,9 @@ class ExpressionWriter::Evaluation {
     if (op == Op::Load) return load(expr, guard, true);
     if (op == Op::Select || op == Op::Branch) return choose(expr, guard, accuracy);
     if (op == Op::Check) return check(expr, guard);
+    if (is_narrowing_to_code(expr) && expr.operand(0).type() == DType::F32)
+      return quantize(expr.operand(0), expr.storage_type(), guard);
+    if (is_quantizing_ && op == Op::Cast && is_half(expr.storage_type())) accuracy = Accuracy::Half;
     if (op >= Op::Eq && expr.operand(0).is_dim() && expr.operand(1).is_dim()) {
       if (std::optional<Values> outcome = compare_indices(op, expr.operand(0).dim(), expr.operand(1).dim()))
         return *outcome;
@@ -230,6 +274,7 @@ class ExpressionWriter::Evaluation {
   KernelWriter& kernel_;
   const Site& site_;
   std::unordered_map<Fingerprint, Values, Fingerprint::Hasher> done_;
+  bool is_quantizing_ = false;
 };
 
 ExpressionWriter::ExpressionWriter(KernelWriter& kernel, int lane_axis, int lanes, Accuracy accuracy)
@@ -286,10 +331,8 @@ void ExpressionWriter::prefetch(const Expr& expr, const Site& site, int axis) {
 void ExpressionWriter::store(const Store& store, const Site& site, const ptx::Value& guard) {
   const Graph& graph = kernel_.context().graph();
   const DType type = graph[store.value].type;
-  // Storing rounds just as the cast does.
-  const bool is_rounded = is_small_float(type) && store.body.op() == Op::Cast && store.body.storage_type() == type &&
-                          store.body.operand(0).type() == DType::F32;
-  const Values elements = evaluate(is_rounded ? store.body.operand(0) : store.body, site);
+  Values elements = Evaluation(*this, site).evaluate_for_store(store.body, type);
+  elements.resize(lanes_, elements[0]);
   const Dim offset = offset_of(graph, store.value, store.position);
   const ptx::Address start = kernel_.writes(kernel_.context().buffer_of(store.value));
 

@@ -10,7 +10,7 @@
 
 namespace kiln {
 
-// Half if every store rounds to 16 bits.
+// Half if every store rounds to 16 bits, or quantises beside one that does.
 ptx::Accuracy accuracy_for(const Graph& graph, const std::vector<Store>& stores);
 
 Store at(const Store& store, std::span<const Dim> axes);

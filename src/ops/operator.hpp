@@ -57,6 +57,7 @@ Operators resize_operators();
 Operators attention_operators();
 Operators microsoft_attention_operators();
 Operators quantization_operators();
+Operators trt_operators();
 Operators random_operators();
 Operators signal_operators();
 Operators sampling_operators();

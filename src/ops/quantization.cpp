@@ -5,6 +5,8 @@
 #include <limits>
 
 #include "base/small_float.hpp"
+#include "graph/access.hpp"
+#include "graph/scalar.hpp"
 #include "ops/convolution.hpp"
 #include "ops/formulas.hpp"
 #include "ops/matmul.hpp"
@@ -49,67 +51,135 @@ Expr narrowed(const Context& c, const Expr& value, DType type) {
 
 namespace {
 
-// A scale or a zero point for each position of a tensor.
-using Parameter = Graph::MapBody;
-
 Expr real(const Expr& x) { return cast(x, DType::F32); }
 
-Parameter zero_parameter() {
-  return [](const Index&) { return integer_constant(DType::I32, 0); };
+bool only_converts(const Expr& body) {
+  return is_view(body) || (body.op() == Op::Cast && only_converts(body.operand(0)));
+}
+
+// The constant or input that a value only moves or converts, if there is one.
+const Value* stored_source(const Graph& graph, ValueId id) {
+  while (const Map* map = graph.producer_as<Map>(id)) {
+    if (!only_converts(map->body)) return nullptr;
+    id = loads_in(map->body)[0].id();
+  }
+  return graph[id].kind == ValueKind::Computed ? nullptr : &graph[id];
+}
+
+// Parameters are loaded, so that layers that differ only in them share a kernel. But the few zero points that mark the
+// middle or an end of a range are built in, as they save work.
+std::optional<Expr> common_zero_point(const Graph& graph, const Operand& values) {
+  const Value* source = stored_source(graph, values.id);
+  if (!source || source->kind != ValueKind::Constant || source->tensor.element_count() == 0) return std::nullopt;
+  const auto element = [&](int64_t number) { return read_scalar(source->type, source->tensor.data.get(), number); };
+  const Scalar first = element(0);
+  for (int64_t number = 1; number < source->tensor.element_count(); ++number) {
+    if (element(number).integer != first.integer || element(number).real != first.real) return std::nullopt;
+  }
+  const Expr value = constant(first);
+  const double half = std::ldexp(is_signed(values.type) ? -1 : 1, bits_of(values.type) - 1);
+  if (value.is_constant(0)) return integer_constant(DType::I32, 0);
+  return source->type == values.type && value.is_constant(half) ? std::optional(value) : std::nullopt;
+}
+
+Parameter zero_parameter(Context& c, const Operand& values, const Spread& spread) {
+  if (!values) return [](const Index&) { return integer_constant(DType::I32, 0); };
+  Parameter loaded = spread(values);
+  const std::optional<Expr> common = common_zero_point(c.graph(), values);
+  return common ? [=](const Index&) { return *common; } : std::move(loaded);
 }
 
 // One for the whole tensor, one for each position of an axis, or one for each block along it.
-Parameter parameter(Context& c, int input, const Shape& shape, int64_t given_axis = 0, int64_t block = 0) {
-  if (!c.has_input(input)) return zero_parameter();
-  const Operand values = c.input(input);
-  if (values.count() == 1 || values.rank() == 0) return [=](const Index&) { return values.only(); };
-  if (shape.empty()) {
-    c.same(values.count(), 1, "the element counts of a parameter and a scalar");
-    return [=](const Index&) { return values.only(); };
-  }
-  const int axis = c.axis(given_axis, static_cast<int>(shape.size()));
-  if (block > 0) {
-    const Operand blocks = c.expect(values, replaced(shape, axis, ceil_div(shape[axis], block)), "a parameter");
-    return [=](const Index& i) { return blocks(replaced(i, axis, floor_div(i[axis], block))); };
-  }
-  c.expect_broadcast(values, {shape[axis]}, "a parameter");
-  return [=](const Index& i) { return values.broadcast({i[axis]}); };
+Spread spread_along(Context& c, const Shape& shape, int64_t given_axis = 0, int64_t block = 0) {
+  if (block < 0) c.reject("block_size is {}", block);
+  return [&c, shape, given_axis, block](const Operand& values) -> Parameter {
+    const bool is_blocked = block > 0 && values.rank() > 0 && !shape.empty();
+    if (!is_blocked && (values.count() == 1 || shape.empty())) {
+      c.same(values.count(), 1, "the element counts of a parameter and a scalar");
+      return [=](const Index&) { return values.load(Index(values.rank(), 0)); };
+    }
+    const int axis = c.axis(given_axis, static_cast<int>(shape.size()));
+    if (is_blocked) {
+      std::vector<int64_t> blocks(shape.size(), 1);
+      blocks[axis] = block;
+      return block_parameter(c, values, shape, blocks);
+    }
+    c.expect_broadcast(values, {shape[axis]}, "a scale or zero point");
+    return [=](const Index& i) { return values.load(values.broadcast_position({i[axis]})); };
+  };
 }
 
-Expr scalar(Context& c, int input) { return parameter(c, input, {})({}); }
+Expr scalar(Context& c, int input) { return spread_along(c, {})(c.input(input))({}); }
+Expr scalar_zero(Context& c, int input) { return zero_parameter(c, c.optional_input(input), spread_along(c, {}))({}); }
 
-// Casts from floats saturate.
+// Casts from floats saturate. Adding a number whose last place is 1 rounds, at less cost than a conversion.
 Expr quantized(const Expr& ratio, const Expr& zero_point, DType type) {
-  return cast(apply(Op::Round, ratio) + real(zero_point), type);
+  if (zero_point.is_constant(0) || bits_of(type) > 16) return cast(apply(Op::Round, ratio) + real(zero_point), type);
+  const Expr shifter = like(ratio, 0x1.8p23);
+  return cast((ratio + shifter) - (shifter - real(zero_point)), type);
 }
 
 Expr centered(const Expr& x, const Expr& zero_point) {
-  if (is_float(x.type())) return x - real(zero_point);
-  return cast(x, DType::I32) - cast(zero_point, DType::I32);
+  return is_float(x.type()) ? x - real(zero_point) : cast(x, DType::I32) - cast(zero_point, DType::I32);
 }
 
 DType type_or(const Context& c, int input, DType fallback) {
   return c.has_input(input) ? c.input(input).type : fallback;
 }
 
+}  // namespace
+
+Parameter block_parameter(Context& c, const Operand& values, const Shape& shape, const std::vector<int64_t>& blocks) {
+  Shape counts;
+  for (size_t axis = 0; axis < shape.size(); ++axis) counts.push_back(ceil_div(shape[axis], blocks[axis]));
+  const Operand checked = c.expect(values, counts, format("a scale or zero point for blocks of [{}]", join(blocks)));
+  return [=](Index i) {
+    for (size_t axis = 0; axis < i.size(); ++axis) i[axis] = floor_div(i[axis], blocks[axis]);
+    return checked.load(i);
+  };
+}
+
+Spread spread_by_attributes(Context& c, const Shape& shape) {
+  return spread_along(c, shape, c.integer("axis", 1), c.integer("block_size", 0));
+}
+
+Operand quantize(Context& c, const Operand& x, const Operand& scale, const Operand& zero_point, const Spread& spread,
+                 DType type) {
+  const DType precision = c.type("precision", DType::F32);
+  // What has been computed is no more exact than a product with the reciprocal, which is far cheaper than a division.
+  const bool is_exact = stored_source(c.graph(), x.id) != nullptr || precision != DType::F32;
+  const Parameter scales = spread(is_exact ? scale : c.map(DType::F32, scale.shape, [&](const Index& i) {
+    return constant(DType::F32, 1) / real(scale(i));
+  }));
+  const Parameter zeros = zero_parameter(c, zero_point, spread);
+  return c.map(type, x.shape, [&](const Index& i) {
+    const Expr ratio = is_exact ? real(cast(cast(x(i), precision) / cast(scales(i), precision), precision))
+                                : real(cast(x(i), x.type)) * scales(i);
+    return is_float(type) ? narrowed(c, ratio + real(zeros(i)), type) : quantized(ratio, zeros(i), type);
+  });
+}
+
+Operand dequantize(Context& c, const Operand& x, const Operand& scale, const Operand& zero_point, const Spread& spread,
+                   DType type) {
+  if (!is_float(type) || is_small_float(type)) c.reject("the result cannot be of type {}", type);
+  const Parameter scales = spread(scale);
+  const Parameter zeros = zero_parameter(c, zero_point, spread);
+  return c.map(type, x.shape, [&](const Index& i) { return real(centered(x(i), zeros(i))) * real(scales(i)); });
+}
+
+namespace {
+
 void lower_quantize(Context& c) {
   const Operand x = c.input(0);
-  const DType type = type_or(c, 2, c.type("output_dtype", DType::U8));
-  const DType precision = c.type("precision", DType::F32);
-  const Parameter scale = parameter(c, 1, x.shape, c.integer("axis", 1), c.integer("block_size", 0));
-  const Parameter zero_point = parameter(c, 2, x.shape, c.integer("axis", 1), c.integer("block_size", 0));
-  c.set_output(c.map(type, x.shape, [&](const Index& i) {
-    const Expr ratio = real(cast(cast(x(i), precision) / cast(scale(i), precision), precision));
-    return is_float(type) ? narrowed(c, ratio + real(zero_point(i)), type) : quantized(ratio, zero_point(i), type);
-  }));
+  c.set_output(quantize(c, x, c.input(1), c.optional_input(2), spread_by_attributes(c, x.shape),
+                        type_or(c, 2, c.type("output_dtype", DType::U8))));
 }
 
 void lower_dequantize(Context& c) {
   const Operand x = c.input(0);
-  const Parameter scale = parameter(c, 1, x.shape, c.integer("axis", 1), c.integer("block_size", 0));
-  const Parameter zero_point = parameter(c, 2, x.shape, c.integer("axis", 1), c.integer("block_size", 0));
-  c.set_output(c.map(c.type("output_dtype", c.input(1).type), x.shape,
-                     [&](const Index& i) { return real(centered(x(i), zero_point(i))) * real(scale(i)); }));
+  const DType scale_type = c.input(1).type;
+  c.set_output(dequantize(c, x, c.input(1), c.optional_input(2), spread_by_attributes(c, x.shape),
+                          c.type("output_dtype", is_small_float(scale_type) ? DType::F32 : scale_type)));
 }
 
 struct Quantized {
@@ -150,53 +220,35 @@ Operand as_matrix_parameter(Context& c, const Operand& values, bool is_left) {
   return is_left && values.rank() == 1 ? c.reshape(values, {values.shape[0], 1}) : values;
 }
 
-Expr element_or(Context& c, const Operand& values, const Shape& shape, const Index& i, double fallback) {
-  if (!values) return constant(DType::F32, fallback);
-  c.expect_broadcast(values, shape, "a scale or a zero point");
-  return real(values.broadcast(i));
+Spread spread_over(Context& c, const Shape& shape) {
+  return [&c, shape](const Operand& values) -> Parameter {
+    c.expect_broadcast(values, shape, "a scale or a zero point");
+    return [=](const Index& i) { return values.load(values.broadcast_position(i)); };
+  };
 }
 
-// Bytes less their zero points are exact in F16, and so is the F32 sum of 256 of their products. So the product runs on
-// tensor cores in chunks of that depth, which are then added up as integers.
-Operand integer_matmul(Context& c, const Quantized& a, const Quantized& b) {
-  constexpr int64_t kChunk = 256;
-  if (a.values.rank() == 0 || b.values.rank() == 0) c.reject("a scalar cannot be multiplied as a matrix");
-  const Operand left = a.values.rank() > 1 ? a.values : c.reshape(a.values, {1, a.values.shape[0]});
-  const Operand right = b.values.rank() > 1 ? b.values : c.reshape(b.values, {b.values.shape[0], 1});
-  const Dim depth = c.same(left.shape.back(), right.shape[right.rank() - 2], "the inner sizes");
-  const Dim chunks = ceil_div(depth, kChunk);
-  const Dim chunk = depth.is_constant() && depth != 0 ? round_up(ceil_div(depth, chunks), 16) : Dim(kChunk);
+// A pass finds the bytes again, and multiplies those.
+Operand centered(Context& c, const Operand& x, const Operand& zero_point, const Spread& spread) {
+  const Parameter zeros = zero_parameter(c, zero_point, spread);
+  return c.map(DType::I32, x.shape, [&](const Index& i) { return centered(x(i), zeros(i)); });
+}
 
-  const auto chunked = [&](const Operand& x, const Operand& zero_point, bool is_left) {
-    const int chunk_axis = x.rank() - 2;
-    const int depth_axis = chunk_axis + (is_left ? 1 : 0);
-    const Operand zero = as_matrix_parameter(c, zero_point, is_left);
-    return c.map(DType::F16, inserted(replaced(x.shape, depth_axis, chunk), chunk_axis, chunks), [&](const Index& i) {
-      Index at = erased(i, chunk_axis);
-      at[depth_axis] += i[chunk_axis] * chunk;
-      return branch(less(at[depth_axis], depth), real(x(at)) - element_or(c, zero, x.shape, at, 0),
-                    constant(DType::F32, 0));
-    });
+Operand integer_matmul(Context& c, const Quantized& a, const Quantized& b) {
+  const auto operand = [&](const Quantized& x, bool is_left) {
+    return centered(c, x.values, as_matrix_parameter(c, x.zero_point, is_left), spread_over(c, x.values.shape));
   };
-  const Operand a_chunks = chunked(left, a.zero_point, true);
-  const Operand parts = matmul(c, a_chunks, chunked(right, b.zero_point, false), DType::F32);
-  const Operand sum = AxisSplit(parts.shape, {parts.rank() - 3}).reduce(c, ReduceOp::Sum, DType::I32, parts);
-  Shape shape = sum.shape;
-  if (a.values.rank() == 1) shape = erased(shape, sum.rank() - 2);
-  if (b.values.rank() == 1) shape.pop_back();
-  return c.reshape(sum, shape);
+  const Operand left = operand(a, true);
+  return matmul(c, left, operand(b, false));
 }
 
 // Calls `finish` with each integer sum and the product of its scales.
 Operand scaled_matmul(Context& c, const Quantized& a, const Quantized& b, DType type, const Operand& bias,
                       const std::function<Expr(const Expr& sum, const Expr& scale, const Index&)>& finish) {
   const Operand sum = integer_matmul(c, a, b);
-  const Operand a_scale = as_matrix_parameter(c, a.scale, true);
-  const Operand b_scale = as_matrix_parameter(c, b.scale, false);
+  const Parameter a_scale = spread_over(c, sum.shape)(as_matrix_parameter(c, a.scale, true));
+  const Parameter b_scale = spread_over(c, sum.shape)(as_matrix_parameter(c, b.scale, false));
   if (bias) c.expect_broadcast(bias, sum.shape, "the bias");
-  return c.map(type, sum.shape, [&](const Index& i) {
-    return finish(sum(i), element_or(c, a_scale, sum.shape, i, 1) * element_or(c, b_scale, sum.shape, i, 1), i);
-  });
+  return c.map(type, sum.shape, [&](const Index& i) { return finish(sum(i), a_scale(i) * b_scale(i), i); });
 }
 
 Quantized triple(const Context& c, int first) {
@@ -211,7 +263,7 @@ void lower_linear_matmul(Context& c) {
   const DType type = c.input(7).type;
   c.set_output(
       scaled_matmul(c, triple(c, 0), triple(c, 3), type, {}, [&](const Expr& sum, const Expr& scale, const Index&) {
-        return quantized(real(sum) * (scale / real(scalar(c, 6))), scalar(c, 7), type);
+        return quantized(real(sum) * (scale / real(scalar(c, 6))), scalar_zero(c, 7), type);
       }));
 }
 
@@ -240,7 +292,7 @@ void lower_quantized_gemm(Context& c) {
   c.set_output(scaled_matmul(c, a, b, type, bias, [&](const Expr& sum, const Expr& scale, const Index& i) {
     const Expr total = real(bias ? sum + bias.broadcast(i) : sum);
     const Expr factor = scale * like(scale, c.real("alpha", 1));
-    return is_float(type) ? total * factor : quantized(total * (factor / scalar(c, 7)), scalar(c, 8), type);
+    return is_float(type) ? total * factor : quantized(total * (factor / scalar(c, 7)), scalar_zero(c, 8), type);
   }));
 }
 
@@ -248,22 +300,19 @@ void lower_quantized_gemm(Context& c) {
 
 // Padding counts as the zero point, which is zero once that is taken off.
 Operand integer_conv(Context& c, int x_input, int x_zero_input, int weights_input, int weights_zero_input) {
-  const auto widened = [&](int input, const Parameter& zero_point) {
-    const Operand x = c.input(input);
-    return c.map(DType::I32, x.shape, [&](const Index& i) { return centered(x(i), zero_point(i)); });
-  };
-  const Operand x = widened(x_input, parameter(c, x_zero_input, {}));
-  return convolve(c, x, widened(weights_input, parameter(c, weights_zero_input, c.input(weights_input).shape)));
+  const Operand x = centered(c, c.input(x_input), c.optional_input(x_zero_input), spread_along(c, {}));
+  const Operand weights = c.input(weights_input);
+  return convolve(c, x, centered(c, weights, c.optional_input(weights_zero_input), spread_along(c, weights.shape)));
 }
 
 void lower_conv_integer(Context& c) { c.set_output(integer_conv(c, 0, 2, 1, 3)); }
 
 void lower_linear_conv(Context& c) {
   const Operand sum = add_channel_bias(c, integer_conv(c, 0, 2, 3, 5), 8);
-  const Parameter weights_scale = parameter(c, 4, sum.shape, 1);
+  const Parameter weights_scale = spread_along(c, sum.shape, 1)(c.input(4));
   const DType type = c.input(7).type;
   c.set_output(c.map(type, sum.shape, [&](const Index& i) {
-    return quantized(real(sum(i)) * (scalar(c, 1) * weights_scale(i) / scalar(c, 6)), scalar(c, 7), type);
+    return quantized(real(sum(i)) * (scalar(c, 1) * weights_scale(i) / scalar(c, 6)), scalar_zero(c, 7), type);
   }));
 }
 
@@ -272,12 +321,12 @@ void lower_linear_conv(Context& c) {
 Operand dequantized(Context& c, int input) {
   const Operand x = c.input(input);
   return c.map(DType::F32, x.shape,
-               [&](const Index& i) { return real(centered(x(i), scalar(c, input + 2))) * scalar(c, input + 1); });
+               [&](const Index& i) { return real(centered(x(i), scalar_zero(c, input + 2))) * scalar(c, input + 1); });
 }
 
 void set_quantized(Context& c, DType type, int scale_input, const Shape& shape, const Graph::MapBody& body) {
   c.set_output(c.map(type, shape, [&](const Index& i) {
-    return quantized(body(i) / scalar(c, scale_input), scalar(c, scale_input + 1), type);
+    return quantized(body(i) / scalar(c, scale_input), scalar_zero(c, scale_input + 1), type);
   }));
 }
 

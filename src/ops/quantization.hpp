@@ -7,4 +7,20 @@ namespace kiln {
 // A number as a float of 8 or 4 bits, as the node's `saturate` and `round_mode` ask.
 Expr narrowed(const Context& c, const Expr& value, DType type);
 
+// A scale or a zero point for each position of a tensor.
+using Parameter = Graph::MapBody;
+
+// Along each axis, `blocks` positions share one of the values.
+Parameter block_parameter(Context& c, const Operand& values, const Shape& shape, const std::vector<int64_t>& blocks);
+
+// How scales and zero points are spread over a tensor. The default is what the node's `axis` and `block_size` say.
+using Spread = std::function<Parameter(const Operand& values)>;
+Spread spread_by_attributes(Context& c, const Shape& shape);
+
+// The zero point may be absent.
+Operand quantize(Context& c, const Operand& x, const Operand& scale, const Operand& zero_point, const Spread& spread,
+                 DType type);
+Operand dequantize(Context& c, const Operand& x, const Operand& scale, const Operand& zero_point, const Spread& spread,
+                   DType type);
+
 }  // namespace kiln

@@ -29,6 +29,7 @@ const std::map<std::string_view, const Operator*>& table() {
              attention_operators(),
              microsoft_attention_operators(),
              quantization_operators(),
+             trt_operators(),
              random_operators(),
              signal_operators(),
              sampling_operators(),

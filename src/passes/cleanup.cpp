@@ -2,6 +2,7 @@
 #include <numeric>
 #include <unordered_map>
 
+#include "graph/scalar.hpp"
 #include "passes/editing.hpp"
 #include "passes/passes.hpp"
 
@@ -48,6 +49,14 @@ void merge_duplicates(Graph& graph) {
   std::vector<ValueId> original(graph.values.size());
   std::iota(original.begin(), original.end(), 0);
   std::unordered_map<Fingerprint, ValueId, Fingerprint::Hasher> seen;
+  // Exporters repeat a scale for each use, which would hide that the uses are the same.
+  for (ValueId id = 0; id < std::ssize(graph.values); ++id) {
+    const Value& value = graph[id];
+    if (value.kind != ValueKind::Constant || !value.tensor.data || value.tensor.element_count() != 1) continue;
+    const Fingerprint identity = constant(read_scalar(value.type, value.tensor.data.get())).fingerprint();
+    original[id] =
+        seen.try_emplace(identity.then(static_cast<uint64_t>(value.type)).then(value.rank()), id).first->second;
+  }
   for (Node& node : graph.nodes) {
     replace_values(node, [&](ValueId id) { return original[id]; });
     const std::optional<Fingerprint> identity = identity_of(graph, node);

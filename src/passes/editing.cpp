@@ -121,7 +121,14 @@ Shape channels_last_strides(const Shape& shape) {
   return strides_in_order(shape, order);
 }
 
-bool is_tensor_core_type(DType type) { return type == DType::F16 || type == DType::BF16 || type == DType::F32; }
+bool is_tensor_core_type(DType type) {
+  return type == DType::F16 || type == DType::BF16 || type == DType::F32 || type == DType::I8 ||
+         type == DType::F8E4M3 || type == DType::F8E5M2;
+}
+
+bool is_product_of_inputs(const Primitive& primitive) {
+  return std::holds_alternative<Conv>(primitive) || std::holds_alternative<ScaledMatMul>(primitive);
+}
 
 AxisMerger::AxisMerger(Shape shape, std::vector<int> set_of_axis, int set_count)
     : shape_(std::move(shape)), set_of_axis_(std::move(set_of_axis)) {

@@ -35,6 +35,8 @@ Shape strides_in_order(const Shape& shape, std::span<const int> order);
 Shape channels_last_strides(const Shape& shape);
 
 bool is_tensor_core_type(DType type);
+// Whether a primitive takes an epilogue although it has no expressions.
+bool is_product_of_inputs(const Primitive& primitive);
 
 // Flattens sets of a node's output axes into one axis each.
 class AxisMerger {

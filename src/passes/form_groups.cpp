@@ -62,7 +62,7 @@ class Grouper {
   Group start(int number) const {
     const Node& node = graph_.nodes[number];
     Group group{Group::Kind::Opaque, number};
-    if (expressions_of(node.primitive).empty() && !std::holds_alternative<Conv>(node.primitive)) return group;
+    if (expressions_of(node.primitive).empty() && !is_product_of_inputs(node.primitive)) return group;
 
     const ValueId output = node.outputs[0];
     const Shape& shape = graph_[output].shape;
@@ -91,7 +91,7 @@ class Grouper {
         position = unflatten(axes[kRowAxis], pixels);
         position.insert(position.begin() + 1, axes[kBatchAxis] * group.extents[kColumnAxis] + axes[kColumnAxis]);
       }
-      group.stores = {{output, position, result(0, DType::F32)}};
+      group.stores = {{output, position, result(0, graph_[output].type)}};
     }
     return group;
   }

@@ -72,8 +72,7 @@ class Inliner {
 
   // A map that is element for element with an anchor's result costs nothing in that anchor's epilogue.
   void note_anchor(const Node& node) {
-    if (node.outputs.empty() || expressions_of(node.primitive).empty() != std::holds_alternative<Conv>(node.primitive))
-      return;
+    if (node.outputs.empty() || expressions_of(node.primitive).empty() != is_product_of_inputs(node.primitive)) return;
     const ValueId output = node.outputs[0];
     bool is_element_for_element = false;
     bool needs_statistic = false;

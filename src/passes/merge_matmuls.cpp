@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <tuple>
 #include <utility>
 
 #include "passes/editing.hpp"
@@ -10,13 +11,18 @@ namespace {
 
 constexpr size_t kMostSiblings = 8;
 
+constexpr int kLongestTail = 6;  // in maps
+constexpr int kDeepestTail = 20;
+constexpr int kLargestMap = 48;  // in subexpressions
+
 struct Sibling {
   ValueId product;
   Expr weights;
   Dim columns;
-  ValueId biased = -1;  // the map that adds a bias to the product, if that is its only reader
-  Expr product_load;    // in that map
-  Expr bias;            // in the product's axes
+  // The maps that follow the product one after another, such as a scale and a bias.
+  ValueId last;    // of those, or else the product
+  Index position;  // in the product, in the axes of `last`
+  Expr tail;       // `last` in the product's axes, with the product as Result 0
   Dim first_column;
 };
 
@@ -24,6 +30,30 @@ struct Family {
   std::vector<Sibling> siblings;
   ValueId merged = -1;
 };
+
+// Whether a part of a tail can be worked out for each column beforehand.
+bool is_parameter(const Expr& part) {
+  bool has_product = false;
+  visit(part, [&](const Expr& inner) { has_product |= inner.op() == Op::Result; });
+  return !has_product && !part.uses_axis(kRowAxis);
+}
+
+// The tail without its bias, and the bias.
+std::pair<Expr, Expr> split_bias(const Expr& tail) {
+  for (int side = 0; tail.op() == Op::Add && side < 2; ++side) {
+    if (is_parameter(tail.operand(side))) return {tail.operand(1 - side), tail.operand(side)};
+  }
+  return {tail, constant(tail.type(), 0)};
+}
+
+// The same for tails that differ only in their parameters.
+Fingerprint form_of(const Expr& part) {
+  if (is_parameter(part)) return {0, static_cast<uint64_t>(part.type())};
+  if (part.op() == Op::Load || part.op() == Op::Result) return part.fingerprint();
+  Fingerprint form{static_cast<uint64_t>(part.op()), static_cast<uint64_t>(part.storage_type())};
+  for (const Expr& operand : part.operands()) form = form.then(form_of(operand));
+  return form;
+}
 
 class MatMulMerger {
  public:
@@ -40,7 +70,7 @@ class MatMulMerger {
       if (family.siblings.size() < 2 || family.siblings.size() > kMostSiblings) continue;
       for (size_t number = 0; number < family.siblings.size(); ++number) {
         members[family.siblings[number].product] = {&family, number};
-        members[family.siblings[number].biased] = {&family, number};
+        members[family.siblings[number].last] = {&family, number};
       }
     }
     edit_nodes(graph_, [&](Node& node) {
@@ -49,23 +79,23 @@ class MatMulMerger {
       Family& family = *member->second.first;
       if (family.merged < 0) merge(family, std::get<MatMul>(node.primitive));
       const Sibling& sibling = family.siblings[member->second.second];
-      redefine(graph_, node, [&](const Index& at) {
-        // The product itself has no reader left if it had a bias.
-        const Index position = node.outputs[0] == sibling.product ? at : *position_of(sibling.product_load);
-        return graph_.load(family.merged, Index{0, position[kRowAxis], position[kColumnAxis] + sibling.first_column});
+      if (node.outputs[0] != sibling.last) return;
+      redefine(graph_, node, [&](const Index&) {
+        return graph_.load(family.merged,
+                           Index{0, sibling.position[kRowAxis], sibling.position[kColumnAxis] + sibling.first_column});
       });
     });
     remove_dead_code(graph_);
   }
 
  private:
-  // The merged product comes where the first sibling was, so it can use only what needs no computing.
   bool is_stored_constant(const Expr& expr) const {
     return is_view(expr) && graph_[expr.id()].kind == ValueKind::Constant;
   }
 
-  // A stored constant, seen through its rounding to a narrower type if it has one.
+  // Codes, or a stored constant, seen through its rounding to a narrower type if it has one.
   std::optional<Expr> stored_weights(const Expr& operand) const {
+    if (is_view(operand) && is_constant_[operand.id()] && bits_of(operand.storage_type()) == 8) return operand;
     const Expr source = inline_load(graph_, operand).value_or(operand);
     if (!is_stored_constant(source) || (source != operand && source.storage_type() != DType::F32)) return std::nullopt;
     return source;
@@ -76,37 +106,67 @@ class MatMulMerger {
     if (!matmul || !is_view(matmul->a) || is_constant_[matmul->a.id()]) return;
     const std::optional<Expr> weights = stored_weights(matmul->b);
     if (!weights) return;
-    const Value& output = graph_[node.outputs[0]];
+    const ValueId id = node.outputs[0];
+    const Value& output = graph_[id];
     if (output.shape[kBatchAxis] != 1 || !output.shape[kColumnAxis].is_constant() || !matmul->depth.is_constant())
       return;
 
-    Sibling sibling{node.outputs[0], *weights, output.shape[kColumnAxis]};
-    find_bias(sibling);
-    if (has_epilogue(sibling.biased >= 0 ? sibling.biased : sibling.product)) return;
-    const Fingerprint key = offset_of(graph_, matmul->a)
-                                .fingerprint()
-                                .then(matmul->a.id())
-                                .then(matmul->depth.fingerprint())
-                                .then(output.shape[kRowAxis].fingerprint())
-                                .then(static_cast<uint64_t>(output.type));
-    families_[key].siblings.push_back(std::move(sibling));
+    const Fingerprint input = offset_of(graph_, matmul->a)
+                                  .fingerprint()
+                                  .then(matmul->a.id())
+                                  .then(matmul->depth.fingerprint())
+                                  .then(output.shape[kRowAxis].fingerprint())
+                                  .then(static_cast<uint64_t>(output.type));
+    const int first_product = first_products_.try_emplace(input, output.number).first->second;
+    Sibling sibling{id, *weights, output.shape[kColumnAxis], id, axes_of(output.shape), result(0, output.type)};
+    for (int maps = 0; maps < kLongestTail && lengthen_tail(sibling, first_product);) ++maps;
+    if (has_epilogue(sibling.last)) return;
+    const auto type = static_cast<uint64_t>(graph_[sibling.last].type);
+    families_[input.then(form_of(split_bias(sibling.tail).first)).then(type)].siblings.push_back(std::move(sibling));
   }
 
-  void find_bias(Sibling& sibling) const {
-    if (readers_[sibling.product].size() != 1 || is_output_[sibling.product]) return;
-    const Node& reader = graph_.nodes[readers_[sibling.product][0]];
+  bool lengthen_tail(Sibling& sibling, int first_product) const {
+    if (readers_[sibling.last].size() != 1 || is_output_[sibling.last]) return false;
+    const Node& reader = graph_.nodes[readers_[sibling.last][0]];
     const auto* map = std::get_if<Map>(&reader.primitive);
-    if (!map || map->body.op() != Op::Add || graph_[reader.outputs[0]].type != graph_[sibling.product].type) return;
-    Expr product_load = map->body.operand(0);
-    Expr bias = map->body.operand(1);
-    if (is_stored_constant(product_load)) std::swap(product_load, bias);
-    if (!is_view(product_load) || !is_stored_constant(bias)) return;
-    if (bias.storage_type() != product_load.storage_type() && bias.storage_type() != DType::F32) return;
-    if (offset_of(graph_, bias) != product_load.operand(kColumnAxis).dim()) return;
-    const Dim column = Dim::axis(kColumnAxis, sibling.columns);
-    sibling.bias = graph_.load(bias.id(), unflatten(column, graph_[bias.id()].shape));
-    sibling.biased = reader.outputs[0];
-    sibling.product_load = product_load;
+    if (!map || product(graph_[reader.outputs[0]].shape) != product(graph_[sibling.last].shape)) return false;
+    std::vector<Expr> loads = loads_in(map->body);
+    std::erase_if(loads, [&](const Expr& load) { return load.id() != sibling.last; });
+    if (loads.size() != 1 || !is_view(loads[0])) return false;
+
+    Sibling longer = sibling;
+    longer.position = at(sibling.position, *position_of(loads[0]));
+    int budget = kLargestMap;
+    longer.tail = in_product_axes(map->body, longer, first_product, budget);
+    longer.last = reader.outputs[0];
+    if (!longer.tail || is_parameter(longer.tail) || longer.tail.depth() > kDeepestTail) return false;
+    sibling = std::move(longer);
+    return true;
+  }
+
+  // Null unless all else that it reads is one for each column or row, and is there where the first product is.
+  Expr in_product_axes(const Expr& expr, const Sibling& sibling, int first_product, int& budget) const {
+    if (--budget < 0 || expr.op() == Op::Check || (expr.op() == Op::Index && expr.axes() != 0)) return {};
+    if (expr.op() != Op::Load) {
+      std::vector<Expr> operands;
+      for (const Expr& operand : expr.operands()) {
+        if (!operands.emplace_back(in_product_axes(operand, sibling, first_product, budget))) return {};
+      }
+      return expr.op() == Op::Branch ? Expr() : expr.with_operands(std::move(operands));
+    }
+    if (expr.id() == sibling.last) return sibling.tail;
+    const Value& value = graph_[expr.id()];
+    if (!is_view(expr)) return {};
+    if (value.kind == ValueKind::Computed && value.number >= first_product) {
+      const std::optional<Expr> body = inline_load(graph_, expr);
+      return body ? in_product_axes(*body, sibling, first_product, budget) : Expr();
+    }
+    if (expr.axes() == 0) return expr;
+    for (const int axis : {kRowAxis, kColumnAxis}) {
+      if (flatten(*position_of(expr), value.shape) == sibling.position[axis])
+        return graph_.load(expr.id(), unflatten(axes_of(graph_[sibling.product].shape)[axis], value.shape));
+    }
+    return {};
   }
 
   // Merging would cost a kernel where the arithmetic on a product could have been fused into it.
@@ -123,43 +183,64 @@ class MatMulMerger {
   }
 
   // The expression that picks each sibling's part by column.
-  static Expr side_by_side(const Family& family, const Dim& column, const Dim& k, Expr Sibling::* part) {
-    Expr all;
-    for (auto sibling = family.siblings.rbegin(); sibling != family.siblings.rend(); ++sibling) {
-      const Expr& source = (*sibling).*part;
-      const Expr own = source ? source.at(Index{0, 0, column - sibling->first_column, k}) : constant(DType::F32, 0);
-      const Expr inside = in_range(column - sibling->first_column, sibling->columns);
-      all = branch(inside, own, all ? all : constant(DType::F32, 0));
+  static Expr side_by_side(const Family& family, const Dim& column, const Dim& k, const std::vector<Expr>& parts) {
+    Expr all = constant(parts[0].type(), 0);
+    for (size_t number = parts.size(); number-- > 0;) {
+      const Sibling& sibling = family.siblings[number];
+      const Dim own = column - sibling.first_column;
+      all = branch(in_range(own, sibling.columns), parts[number].at(Index{0, 0, own, k}), all);
     }
     return all;
   }
 
+  // One expression for the parts of the same form that the siblings' tails have in one place.
+  Expr merged_tail(const Family& family, const std::vector<Expr>& parts, const Dim& columns) {
+    const Expr& first = parts[0];
+    if (is_parameter(first)) {
+      if (first.axes() == 0 && std::ranges::count(parts, first) == std::ssize(parts)) return first;
+      const auto is_half = [](const Expr& part) {
+        return part.is_constant(0) || (is_view(part) && part.storage_type() == DType::F16);
+      };
+      const DType type = first.type() == DType::F32 && std::ranges::all_of(parts, is_half) ? DType::F16 : first.type();
+      const ValueId vector =
+          graph_.add_map(type, {columns}, [&](const Index& at) { return side_by_side(family, at[0], 0, parts); });
+      return graph_.load(vector, Index{Dim::axis(kColumnAxis, columns)});
+    }
+    if (first.op() == Op::Load) return first;
+    std::vector<Expr> operands;
+    for (int number = 0; number < std::ssize(first.operands()); ++number) {
+      std::vector<Expr> inner;
+      for (const Expr& part : parts) inner.push_back(part.operand(number));
+      operands.push_back(merged_tail(family, inner, columns));
+    }
+    return first.with_operands(std::move(operands));
+  }
+
   void merge(Family& family, const MatMul& first) {
     Dim columns = 0;
-    for (Sibling& sibling : family.siblings) sibling.first_column = std::exchange(columns, columns + sibling.columns);
+    std::vector<Expr> matrices;
+    std::vector<Expr> tails;
+    std::vector<Expr> biases;
+    for (Sibling& sibling : family.siblings) {
+      sibling.first_column = std::exchange(columns, columns + sibling.columns);
+      matrices.push_back(sibling.weights);
+      std::tie(tails.emplace_back(), biases.emplace_back()) = split_bias(sibling.tail);
+    }
     const DType type = graph_[family.siblings[0].product].type;
     const Shape shape{1, graph_[family.siblings[0].product].shape[kRowAxis], columns};
 
     const ValueId weights = graph_.add_map(first.operand_type, {columns, first.depth}, [&](const Index& at) {
-      return side_by_side(family, at[0], at[1], &Sibling::weights);
+      return side_by_side(family, at[0], at[1], matrices);
     });
     graph_.values[weights].strides = row_major_strides(graph_[weights].shape);
+    // The parameters come first, so that the product's epilogue can use them.
+    const Expr unbiased = merged_tail(family, tails, columns);
+    const Expr tail = unbiased + merged_tail(family, biases, columns);
     const ValueId product = graph_.add_matmul(
         type, shape, first.depth, first.operand_type, [&](const Index&, const Dim&) { return first.a; },
         [&](const Index& at, const Dim& k) { return graph_.load(weights, Index{at[kColumnAxis], k}); });
-    family.merged = product;
-    if (std::none_of(family.siblings.begin(), family.siblings.end(),
-                     [](const Sibling& sibling) { return sibling.biased >= 0; }))
-      return;
-
-    const bool has_wide_bias = std::ranges::any_of(family.siblings, [](const Sibling& sibling) {
-      return sibling.bias && sibling.bias.storage_type() == DType::F32;
-    });
-    const ValueId bias = graph_.add_map(has_wide_bias ? DType::F32 : type, {columns}, [&](const Index& at) {
-      return side_by_side(family, at[0], 0, &Sibling::bias);
-    });
-    family.merged = graph_.add_map(type, shape, [&](const Index& at) {
-      return graph_.load(product, at) + graph_.load(bias, Index{at[kColumnAxis]});
+    family.merged = graph_.add_map(graph_[family.siblings[0].last].type, shape, [&](const Index& at) {
+      return rewrite(tail, [&](const Expr& part) { return part.op() == Op::Result ? graph_.load(product, at) : part; });
     });
   }
 
@@ -167,11 +248,19 @@ class MatMulMerger {
   std::vector<bool> is_constant_;
   std::vector<std::vector<int>> readers_;
   std::vector<bool> is_output_;
+  std::map<Fingerprint, int> first_products_;  // by input
   std::map<Fingerprint, Family> families_;
 };
 
 }  // namespace
 
-void merge_matmuls(Graph& graph) { MatMulMerger(graph).run(); }
+void merge_matmuls(Graph& graph) {
+  // A merged product comes where its first sibling was, and needs the constants of all of them.
+  const std::vector<bool> is_constant = find_constants(graph);
+  std::stable_partition(graph.nodes.begin(), graph.nodes.end(),
+                        [&](const Node& node) { return !node.outputs.empty() && is_constant[node.outputs[0]]; });
+  edit_nodes(graph, [](Node&) {});
+  MatMulMerger(graph).run();
+}
 
 }  // namespace kiln

@@ -22,8 +22,8 @@ void normalize_matmuls(Graph& graph) {
     const auto* matmul = std::get_if<MatMul>(&node.primitive);
     if (!matmul) return;
     const DType type = graph[node.outputs[0]].type;
-    if (!is_tensor_core_type(matmul->operand_type) || compute_type(type) != DType::F32 ||
-        is_at_most(matmul->depth, 2)) {
+    const DType sum_type = is_float(matmul->operand_type) ? DType::F32 : DType::I32;
+    if (!is_tensor_core_type(matmul->operand_type) || compute_type(type) != sum_type || is_at_most(matmul->depth, 2)) {
       return to_reduction(graph, node, *matmul);
     }
 

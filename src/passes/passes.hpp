@@ -24,6 +24,10 @@ void narrow_floats(Graph& graph);
 // Finds matmul, softmax, matmul with any arithmetic on the scores, however the exporter spelt it.
 void match_attention(Graph& graph, const Target& target, Precision precision);
 
+// Where both operands of a MatMul or a Conv are dequantised codes that the tensor cores take, multiplies the codes, and
+// applies zero points and scales to the sums.
+void match_quantized_products(Graph& graph, const Target& target, Precision precision);
+
 // Leaves only convolutions that suit the implicit matrix product, with channels in whole chunks and last in memory.
 // The others become a MatMul or a Reduce.
 void lower_convolutions(Graph& graph);

@@ -80,6 +80,7 @@ Prepared prepare(Graph lowered, const Target& target, const CompileOptions& opti
   pipeline.run("merge_duplicates", merge_duplicates);
   if (narrows_to_fp16(options.precision)) pipeline.run("narrow_floats", narrow_floats);
   if (options.fuse) pipeline.run("match_attention", match_attention, target, options.precision);
+  pipeline.run("match_quantized_products", match_quantized_products, target, options.precision);
   pipeline.run("lower_convolutions", lower_convolutions);
   pipeline.run("normalize_matmuls", normalize_matmuls);
   pipeline.run("inline_views", inline_maps, Inlining::Views, typical);

@@ -42,6 +42,13 @@ Value pack_floats(const Value& low, const Value& high, DType type) {
   return join_halves(pure("cvt.rn.f16.f32", Type::B16, {first}), pure("cvt.rn.f16.f32", Type::B16, {second}));
 }
 
+Value pack_bytes(std::span<const Value> four) {
+  const auto pair = [&](size_t first) {
+    return permute_bytes(convert(four[first], Type::U32), convert(four[first + 1], Type::U32), 0x40);
+  };
+  return permute_bytes(pair(0), pair(2), 0x5410);
+}
+
 Value unpack_element(std::span<const Value> words, DType type, size_t number) {
   const auto bits = static_cast<size_t>(kiln::bits_of(type));
   if (bits == 64) return bitcast(join_halves(words[2 * number], words[2 * number + 1]), register_type(type));
@@ -131,6 +138,8 @@ Values pack(std::span<const Value> elements, DType type) {
     } else if (kiln::is_float(type)) {
       if (shift == 0)
         words.push_back(pack_floats(element, number + 1 < elements.size() ? elements[number + 1] : 0.0F, type));
+    } else if (bits == 8 && type != DType::Bool && elements.size() % 4 == 0) {
+      if (shift == 0) words.push_back(pack_bytes(elements.subspan(number, 4)));
     } else {
       if (shift == 0) words.push_back(zero_word());
       const Value field = convert(element, Type::U32);

@@ -24,16 +24,29 @@ void append(Values& all, const Values& words, DType type) {
 
 void mma(std::string_view shape, std::string_view type, std::span<const Variable> sums, std::span<const Value> left,
          std::span<const Value> right) {
-  const std::string in_place =
-      braces(Values{sums[0].storage(), sums[1].storage(), sums[2].storage(), sums[3].storage()});
-  emit(format("mma.sync.aligned.{0}.row.col.f32.{1}.{1}.f32 {2}, {3}, {4}, {2}", shape, type, in_place, braces(left),
-              braces(right)));
+  Values registers;
+  for (const Variable& sum : sums) registers.push_back(sum.storage());
+  emit(format("mma.sync.aligned.{0}.row.col.{5}.{1}.{1}.{5} {2}, {3}, {4}, {2}", shape, type, braces(registers),
+              braces(left), braces(right), suffix_of(registers[0].type())));
+}
+
+void mma_on_bytes(DType type, std::span<const Variable> sums, std::span<const Value> left,
+                  std::span<const Value> right) {
+  if (type != DType::I8) require_ptx_version(84);
+  if (target().sm >= 80) return mma("m16n8k32", operand_suffix(type), sums, left, right);
+  for (size_t word = 0; word < 4; ++word)
+    mma("m8n8k16", operand_suffix(type), sums.subspan(word % 2 * 2, 2), left.subspan(word, 1),
+        right.subspan(word / 2, 1));
 }
 
 }  // namespace
 
-Accumulators::Accumulators(int row_tiles, int column_tiles) : row_tiles_(row_tiles), column_tiles_(column_tiles) {
-  for (int sum = 0; sum < 4 * row_tiles * column_tiles; ++sum) sums_.emplace_back(0.0F);
+Type sum_type(DType type) { return type == DType::I8 ? Type::I32 : Type::F32; }
+std::string_view operand_suffix(DType type) { return type == DType::I8 ? "s8" : name_of(type); }
+
+Accumulators::Accumulators(int row_tiles, int column_tiles, Type type)
+    : row_tiles_(row_tiles), column_tiles_(column_tiles) {
+  for (int sum = 0; sum < 4 * row_tiles * column_tiles; ++sum) sums_.emplace_back(Value::integer(type, 0));
 }
 
 const Variable& Accumulators::at(int own_row, int own_column) const {
@@ -124,6 +137,8 @@ void multiply(const Accumulators& sums, std::span<const Value> left, std::span<c
       const std::span<const Value> b = right.subspan(2 * static_cast<size_t>(column), 2);
       if (type == DType::F32) {
         mma("m16n8k8", "tf32", sums.tile(row, column), a, b);
+      } else if (size_of(type) == 1) {
+        mma_on_bytes(type, sums.tile(row, column), a, b);
       } else if (target().sm >= 80) {
         mma("m16n8k16", type == DType::F16 ? "f16" : "bf16", sums.tile(row, column), a, b);
       } else {
@@ -161,20 +176,25 @@ void HalfSums::widen() const {
 }
 
 void multiply_plainly(const Accumulators& sums, const TilePlace& left, const TilePlace& right, int step, DType type) {
-  const int depth = 16 / size_of(type);
+  // One instruction multiplies the four bytes of two words.
+  const DType unit = type == DType::I8 ? DType::I32 : type;
+  const auto add_product = [&](const Value& a, const Value& b, const Value& sum) {
+    return type == DType::I8 ? pure("dp4a.s32.s32", Type::I32, {a, b, sum}) : fma(a, b, sum);
+  };
+  const int depth = 16 / size_of(unit);
   for (int chunk = step * kChunksPerStep; chunk < (step + 1) * kChunksPerStep; ++chunk) {
     std::vector<Values> rows;
     for (int row = 0; row < 2 * sums.row_tiles(); ++row) {
       rows.push_back(
-          load_vector(left.tile.at(left.start, left.row + lane_index() / 4, left.chunk, 8 * row, chunk), type, depth));
+          load_vector(left.tile.at(left.start, left.row + lane_index() / 4, left.chunk, 8 * row, chunk), unit, depth));
     }
     for (int column = 0; column < 2 * sums.column_tiles(); ++column) {
       const Address address =
           right.tile.at(right.start, right.row + lane_index() % 4 * 2, right.chunk, column / 2 * 8 + column % 2, chunk);
-      const Values factors = load_vector(address, type, depth);
+      const Values factors = load_vector(address, unit, depth);
       for (int row = 0; row < 2 * sums.row_tiles(); ++row) {
         Value sum = sums.at(row, column).get();
-        for (int k = 0; k < depth; ++k) sum = fma(rows[row][k], factors[k], sum);
+        for (int k = 0; k < depth; ++k) sum = add_product(rows[row][k], factors[k], sum);
         sums.at(row, column).set(sum);
       }
     }

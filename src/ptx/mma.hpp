@@ -12,11 +12,14 @@ inline constexpr int kMmaRows = 16;
 inline constexpr int kMmaColumns = 8;
 inline constexpr int kChunksPerStep = 2;
 
-// F32 sums of a warp. Of each 16 x 8 tile, a lane holds rows lane / 4 and lane / 4 + 8, at columns 2 * (lane % 4) and
+// What products of a type add up in: I32 for bytes, else F32.
+Type sum_type(DType type);
+
+// The sums of a warp. Of each 16 x 8 tile, a lane holds rows lane / 4 and lane / 4 + 8, at columns 2 * (lane % 4) and
 // the next.
 class Accumulators {
  public:
-  Accumulators(int row_tiles, int column_tiles);  // zeros
+  Accumulators(int row_tiles, int column_tiles, Type type = Type::F32);  // zeros
 
   int row_tiles() const { return row_tiles_; }
   int column_tiles() const { return column_tiles_; }
@@ -50,6 +53,9 @@ Values as_left(const Accumulators& results, int step, DType type);
 // Words that were loaded some other way, made fit for `multiply`.
 Values as_operand(const Values& words, DType type);
 
+// The type as matrix instructions spell it.
+std::string_view operand_suffix(DType type);
+
 void multiply(const Accumulators& sums, std::span<const Value> left, std::span<const Value> right, DType type);
 
 // Sums that are kept in F16 while a product of F16 operands runs, which GeForce cards multiply into at twice the rate.
@@ -65,7 +71,7 @@ class HalfSums {
   std::vector<Variable> pairs_;  // of neighbouring sums
 };
 
-// The same step in exact F32 arithmetic, without tensor cores.
+// The same step in exact F32 or integer arithmetic, without tensor cores.
 void multiply_plainly(const Accumulators& sums, const TilePlace& left, const TilePlace& right, int step, DType type);
 
 }  // namespace kiln::ptx

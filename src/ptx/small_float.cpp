@@ -80,6 +80,12 @@ Value permute_bytes(const Value& low, const Value& high, const Value& selector) 
   return pure("prmt.b32", Type::U32, {typed(low, Type::U32), typed(high, Type::U32), typed(selector, Type::U32)});
 }
 
+Value to_byte(const Value& x, DType type, bool rounds_to_even) {
+  const bool has_sign = type == DType::I8;
+  return pure(format("cvt.{}.{}8.f32", rounds_to_even ? "rni" : "rzi", has_sign ? 's' : 'u'),
+              has_sign ? Type::I32 : Type::U32, {to_register(x)});
+}
+
 Value multiply_f16_pairs(const Value& a, const Value& b) {
   return pure("mul.rn.f16x2", Type::U32, {to_register(a), to_register(b)});
 }

@@ -17,6 +17,9 @@ Value pack_small_floats(std::span<const Value> elements, DType type);
 Values to_f16_pairs(const Value& word, DType type);
 Value multiply_f16_pairs(const Value& a, const Value& b);
 
+// An F32 as an I8 or a U8 in its register type, saturated, with NaN giving 0.
+Value to_byte(const Value& x, DType type, bool rounds_to_even);
+
 // Each of the selector's four low nibbles names a byte of the result: 0 to 3 are those of `low`, 4 to 7 of `high`.
 Value permute_bytes(const Value& low, const Value& high, const Value& selector);
 

@@ -13,8 +13,8 @@ std::string opcode_and_sums(const Accumulators& sums, int row_tile, DType type) 
   for (int column_tile = 0; column_tile < sums.column_tiles(); ++column_tile) {
     for (const Variable& sum : sums.tile(row_tile, column_tile)) registers.push_back(sum.storage());
   }
-  return format("wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {2}", sums.column_tiles() * kMmaColumns,
-                type == DType::F16 ? "f16" : "bf16", braces(registers));
+  return format("wgmma.mma_async.sync.aligned.m64n{0}k{1}.{2}.{3}.{3} {4}", sums.column_tiles() * kMmaColumns,
+                kStepBytes / size_of(type), suffix_of(registers[0].type()), operand_suffix(type), braces(registers));
 }
 
 }  // namespace
@@ -29,8 +29,10 @@ void wait_for_products(int unfinished) { emit(format("wgmma.wait_group.sync.alig
 
 void multiply_async(const Accumulators& sums, int row_tile, const Value& left, const Value& right, DType type,
                     const Value& accumulate) {
-  emit(format("{}, {}, {}, {}, 1, 1, 0, 0", opcode_and_sums(sums, row_tile, type), left, right,
-              to_register(accumulate)));
+  // Only floats can be negated, and only 16-bit ones transposed.
+  const char* switches = type == DType::I8 ? "" : size_of(type) == 1 ? ", 1, 1" : ", 1, 1, 0, 0";
+  emit(format("{}, {}, {}, {}{}", opcode_and_sums(sums, row_tile, type), left, right, to_register(accumulate),
+              switches));
 }
 
 void multiply_async_transposed(const Accumulators& sums, int row_tile, std::span<const Value> left, const Value& right,

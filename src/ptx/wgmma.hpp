@@ -2,16 +2,18 @@
 
 #include "ptx/mma.hpp"
 
-// Asynchronous matrix products of a warpgroup, on 16-bit operands in tiles of 128-byte swizzled rows. Only sm_90a.
-// A row tile of the accumulators is 64 rows, of which each of the four warps holds 16.
+// Asynchronous matrix products of a warpgroup, on operands of 8 or 16 bits in tiles of 128-byte swizzled rows. Only
+// sm_90a. A row tile of the accumulators is 64 rows, of which each of the four warps holds 16.
 namespace kiln::ptx {
 
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kWarpgroupRows = 64;
 inline constexpr int kSwizzledRowBytes = 128;
-inline constexpr int kSwizzledRowElements = 64;
+inline constexpr int kSwizzledRowElements = 64;  // of 16 bits
 inline constexpr int kStepsPerRow = 4;
 inline constexpr int kStepBytes = 32;
+
+inline int swizzled_row_elements(DType type) { return kSwizzledRowBytes / size_of(type); }
 
 // Where an operand lies in shared memory.
 class MatrixDescriptor {

@@ -111,11 +111,10 @@ def test_dequantize_rows_gathered_from_a_table():
     check(g.model(g.DequantizeLinear(rows, 0.02, np.uint8(131))), {"ids": np.array([99, 0, 7, 7])})
 
 
-def test_eight_bit_floats_are_declined_at_load():
+def test_eight_bit_floats_between_quantize_and_dequantize():
     g = Graph()
     x = g.DequantizeLinear(g.QuantizeLinear(g.input("x", np.float32, [None]), 0.1, output_dtype=17), 0.1)
-    with pytest.raises(Exception, match="fallback to CPU EP has been explicitly disabled"):
-        kiln_session(g.model(x))
+    check(g.model(x), {"x": random([300], scale=20)})
 
 
 def test_two_chained_attention_nodes_in_half_precision():

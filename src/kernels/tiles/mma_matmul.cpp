@@ -48,7 +48,8 @@ class MmaMatMul {
     const int threads = tactic_.warps() * ptx::kWarpSize;
     const OperandLoader right(kernel_, product_, Side::Right, right_tile_, threads, {tile.batch, first_column, run});
     const OperandLoader left(kernel_, product_, Side::Left, left_tile_, threads, {tile.batch, first_row});
-    const ptx::Accumulators sums(warp_rows_ / ptx::kMmaRows, warp_columns_ / ptx::kMmaColumns);
+    const ptx::Accumulators sums(warp_rows_ / ptx::kMmaRows, warp_columns_ / ptx::kMmaColumns,
+                                 ptx::sum_type(product_.type));
     Epilogue epilogue(kernel_, group_, {tactic_.rows, tactic_.columns, sums.row_tiles(), sums.column_tiles(), run},
                       tile.batch, first_row + ptx::convert(warp_row_, kernel_.index_type()),
                       first_column + ptx::convert(warp_column_, kernel_.index_type()));

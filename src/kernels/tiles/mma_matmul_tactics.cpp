@@ -69,7 +69,8 @@ double estimate_cycles(const MmaTactic& tactic, const Sizes& sizes, const Target
 
 bool runs_on_tensor_cores(DType type, const StepContext& context) {
   const Target& target = context.target();
-  if (type == DType::F16) return target.tensor_cores;
+  if (type == DType::F16 || type == DType::I8) return target.tensor_cores;
+  if (is_small_float(type)) return target.fp8_mma;
   return target.has_bf16_and_tf32() && (type == DType::BF16 || context.precision() != Precision::Strict);
 }
 

@@ -12,17 +12,21 @@ constexpr int kTileBytes = kLaneBytes * ptx::kWarpSize;
 
 int bytes_of(const ptx::Accumulators& sums) { return static_cast<int>(sums.all().size()) / 4 * kTileBytes; }
 
+DType type_of(const ptx::Accumulators& sums) {
+  return ptx::is_float(sums.all()[0].storage().type()) ? DType::F32 : DType::I32;
+}
+
 void store_sums(const ptx::Accumulators& sums, const ptx::Address& own) {
   for (size_t first = 0; first < sums.all().size(); first += 4) {
     ptx::Values tile;
     for (const ptx::Variable& sum : sums.all().subspan(first, 4)) tile.push_back(sum.get());
-    ptx::store_vector(own + static_cast<int>(first) / 4 * kTileBytes, DType::F32, tile);
+    ptx::store_vector(own + static_cast<int>(first) / 4 * kTileBytes, type_of(sums), tile);
   }
 }
 
 void load_sums(const ptx::Accumulators& sums, const ptx::Address& own, bool add) {
   for (size_t first = 0; first < sums.all().size(); first += 4) {
-    const ptx::Values tile = ptx::load_vector(own + static_cast<int>(first) / 4 * kTileBytes, DType::F32, 4);
+    const ptx::Values tile = ptx::load_vector(own + static_cast<int>(first) / 4 * kTileBytes, type_of(sums), 4);
     for (size_t number = 0; number < 4; ++number) {
       const ptx::Variable& sum = sums.all()[first + number];
       sum.set(add ? sum.get() + tile[number] : tile[number]);

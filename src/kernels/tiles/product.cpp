@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "graph/access.hpp"
+#include "ptx/wgmma.hpp"
 
 namespace kiln {
 namespace {
@@ -38,6 +39,8 @@ Product::Product(const Group& group, const Graph& graph)
   left = {node.inputs[0], axes[kBatchAxis] * window->channels};
   right = {node.inputs[1], (axes[kBatchAxis] * columns + axes[kColumnAxis]) * depth};
 }
+
+int Product::row_elements() const { return ptx::swizzled_row_elements(type); }
 
 bool Product::streams_weights(const StepContext& context) const {
   constexpr int64_t kFewRows = 1024;

@@ -27,6 +27,8 @@ struct Product {
 
   Product(const Group& group, const Graph& graph);
 
+  int row_elements() const;  // of a tile that tensor copies fill
+
   // Whether there are so few rows that the time goes into waiting for weights, all of which fit in L2.
   bool streams_weights(const StepContext& context) const;
 

@@ -11,9 +11,6 @@
 namespace kiln {
 namespace {
 
-constexpr int kElementBytes = 2;
-constexpr int kChunkElements = kChunkBytes / kElementBytes;
-
 // How far the last window's corner lies beyond the input's last element.
 Dim upper_corner(const Window& window, size_t axis) {
   return (window.pixels[axis + 1] - 1) * window.conv.strides[axis] - window.conv.pads[axis] -
@@ -42,23 +39,27 @@ int MatrixLayout::reachable_run(int run) const {
 }
 
 MatrixSource::MatrixSource(KernelWriter& kernel, const MatrixLayout& layout, int box_rows, int run)
-    : kernel_(kernel), layout_(layout), run_(run) {
+    : kernel_(kernel),
+      layout_(layout),
+      run_(run),
+      element_bytes_(size_of(kernel.context().graph()[layout.value].type)) {
   const Value& value = kernel.context().graph()[layout.value];
-  const Dim pitch = layout.pitch * kElementBytes;
+  const int row_elements = ptx::swizzled_row_elements(value.type);
+  const Dim pitch = layout.pitch * element_bytes_;
   TensorMapArgument map{kernel.context().buffer_of(layout.value), 0,       value.type,
-                        {layout.row_length, layout.rows},         {pitch}, {ptx::kSwizzledRowElements, box_rows}};
+                        {layout.row_length, layout.rows},         {pitch}, {row_elements, box_rows}};
   if (layout.start.axes() == 0) {
-    map.byte_offset = layout.start * kElementBytes;
+    map.byte_offset = layout.start * element_bytes_;
   } else {
     // One more dimension, in steps of a chunk, reaches any matrix of the batch.
-    map.sizes.push_back(ceil_div(span_of(value), kChunkElements));
+    map.sizes.push_back(ceil_div(span_of(value), kChunkBytes / element_bytes_));
     map.byte_strides.push_back(kChunkBytes);
     map.box.push_back(1);
   }
   if (run > 2) {
     map.sizes = {layout.row_length, 2, 4, run / 2, floor_div(layout.rows, 4 * run)};
     map.byte_strides = {pitch, pitch * run, pitch * 2, pitch * 4 * run};
-    map.box = {ptx::kSwizzledRowElements, 2, 4, run / 2, box_rows / (4 * run)};
+    map.box = {row_elements, 2, 4, run / 2, box_rows / (4 * run)};
   }
   map.element_strides.assign(map.sizes.size(), 1);
   map.swizzle_bytes = ptx::kSwizzledRowBytes;
@@ -69,7 +70,8 @@ ptx::Values MatrixSource::coordinates(const ptx::Value& batch, const ptx::Value&
                                       const ptx::Value& first_element) const {
   if (run_ > 2) return {first_element, 0, 0, 0, first_row.assume_natural() / (4 * run_)};
   if (layout_.start.axes() == 0) return {first_element, first_row};
-  return {first_element, first_row, kernel_.index(floor_div(layout_.start, kChunkElements), ptx::Values{batch})};
+  return {first_element, first_row,
+          kernel_.index(floor_div(layout_.start, kChunkBytes / element_bytes_), ptx::Values{batch})};
 }
 
 TensorMapArgument input_map(const Product& product, StepContext& context) {
@@ -77,7 +79,7 @@ TensorMapArgument input_map(const Product& product, StepContext& context) {
   TensorMapArgument map{context.buffer_of(product.left.value), 0, product.type, {window.channels * product.batch}};
   for (size_t axis = window.input.size(); axis-- > 0;) {
     map.sizes.push_back(window.input[axis]);
-    map.byte_strides.push_back(window.strides[axis] * kElementBytes);
+    map.byte_strides.push_back(window.strides[axis] * size_of(product.type));
   }
   map.element_strides.assign(map.sizes.size(), 1);
   map.swizzle_bytes = ptx::kSwizzledRowBytes;
@@ -89,7 +91,7 @@ bool WindowSource::can_copy(const Product& product) {
   constexpr int64_t kLargestStride = 8;
   const Window& window = *product.window;
   if (window.size.empty() || window.size.size() > kCornerLimits.size() ||
-      !window.channels.is_multiple_of(ptx::kSwizzledRowElements))
+      !window.channels.is_multiple_of(product.row_elements()))
     return false;
   const int64_t limit = kCornerLimits[window.size.size() - 1];
   for (size_t axis = 0; axis < window.size.size(); ++axis) {
@@ -103,10 +105,10 @@ bool WindowSource::can_copy(const Product& product) {
 }
 
 WindowSource::WindowSource(KernelWriter& kernel, const Product& product, int box_rows)
-    : kernel_(kernel), window_(*product.window) {
+    : kernel_(kernel), window_(*product.window), row_elements_(product.row_elements()) {
   TensorMapArgument map = input_map(product, kernel.context());
   map.im2col = true;
-  map.box = {ptx::kSwizzledRowElements, box_rows};
+  map.box = {row_elements_, box_rows};
   for (size_t axis = window_.size.size(); axis-- > 0;) {
     map.element_strides[window_.size.size() - axis] = static_cast<int>(window_.conv.strides[axis]);
     map.lower_corner.push_back(-window_.conv.pads[axis]);
@@ -126,9 +128,9 @@ ptx::Values WindowSource::corner_of(const ptx::Value& first_row) const {
 
 void WindowSource::copy(const ptx::Address& to, const ptx::Value& batch, const ptx::Values& corner,
                         const ptx::Value& depth_tile, const ptx::Address& arrival) const {
-  const ptx::Values tap = kernel_.unflatten(
-      depth_tile, concatenate(window_.size, Shape{floor_div(window_.channels, ptx::kSwizzledRowElements)}));
-  ptx::Values coordinates{batch * kernel_.size(window_.channels) + tap.back() * ptx::kSwizzledRowElements};
+  const ptx::Values tap =
+      kernel_.unflatten(depth_tile, concatenate(window_.size, Shape{floor_div(window_.channels, row_elements_)}));
+  ptx::Values coordinates{batch * kernel_.size(window_.channels) + tap.back() * row_elements_};
   coordinates.insert(coordinates.end(), corner.begin(), corner.end());
   ptx::Values shifts;
   for (size_t axis = window_.size.size(); axis-- > 0;) shifts.push_back(tap[axis] * window_.conv.dilations[axis]);

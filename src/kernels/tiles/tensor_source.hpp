@@ -35,6 +35,7 @@ class MatrixSource {
   KernelWriter& kernel_;
   MatrixLayout layout_;
   int run_;
+  int element_bytes_;
   ptx::Value map_;
 };
 
@@ -55,6 +56,7 @@ class WindowSource {
  private:
   KernelWriter& kernel_;
   const Window& window_;
+  int row_elements_;
   ptx::Value map_;
 };
 

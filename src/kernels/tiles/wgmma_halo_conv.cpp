@@ -66,7 +66,7 @@ class HaloConv {
         kernel_(context),
         grid_(tile_grid(product_, tactic)),
         blocks_(min(product(grid_), context.target().processors)),
-        chunks_(static_cast<int>(window_.channels.constant() / ptx::kSwizzledRowElements)),
+        chunks_(static_cast<int>(window_.channels.constant() / product_.row_elements())),
         run_(weight_layout(product_).reachable_run(longest_run(tactic.columns))),
         weights_(kernel_, weight_layout(product_), tactic.columns, run_),
         patch_ring_(ptx::shared_memory() + tactic.buffer_bytes(), tactic.patch_stages),
@@ -74,8 +74,7 @@ class HaloConv {
                      tactic.weight_stages),
         schedule_(kernel_, tactic.roles, product(grid_), blocks_, ptx::block_index()) {
     TensorMapArgument map = input_map(product_, context);
-    map.box = {ptx::kSwizzledRowElements, tactic.width() + tactic.extra_width, tactic.height() + tactic.extra_height,
-               1};
+    map.box = {product_.row_elements(), tactic.width() + tactic.extra_width, tactic.height() + tactic.extra_height, 1};
     input_map_ = kernel_.tensor_map(map);
   }
 
@@ -108,7 +107,7 @@ class HaloConv {
   void copy_weights(const Value& first_filter, const Value& chunk, const Value& tap, const Value& turn) {
     weight_ring_.expect(turn, tactic_.weight_bytes());
     ptx::copy_box(weights_in(turn), weights_.map(),
-                  weights_.coordinates(0, first_filter, (tap * chunks_ + chunk) * ptx::kSwizzledRowElements),
+                  weights_.coordinates(0, first_filter, (tap * chunks_ + chunk) * product_.row_elements()),
                   weight_ring_.arrival(turn));
   }
 
@@ -129,7 +128,7 @@ class HaloConv {
         const Value turn = ordinal * chunks_ + chunk;
         patch_ring_.wait_until_free(turn);
         patch_ring_.expect(turn, tactic_.patch_bytes());
-        ptx::copy_box(patch_in(turn), input_map_, ptx::Values{chunk * ptx::kSwizzledRowElements, left, top, tile[0]},
+        ptx::copy_box(patch_in(turn), input_map_, ptx::Values{chunk * product_.row_elements(), left, top, tile[0]},
                       patch_ring_.arrival(turn));
         if (tactic_.holds_weights) return;
         ptx::for_range(0, tactic_.taps, 1, [&](const Value& tap) {
@@ -206,7 +205,7 @@ class HaloConv {
     Epilogue epilogue = make_epilogue();
     if (accumulators <= 64) epilogue.preload(ExpressionWriter::Sources::All);
 
-    const ptx::Accumulators sums(tactic_.row_tiles(), column_tiles);
+    const ptx::Accumulators sums(tactic_.row_tiles(), column_tiles, ptx::sum_type(product_.type));
     schedule_.await_turn(ordinal);
     ptx::for_range(0, chunks_, 1, [&](const Value& chunk) {
       if (accumulators > 64) ptx::if_then(chunk == chunks_ - 1, [&] { make_epilogue().prefetch(); });
@@ -238,9 +237,9 @@ class HaloConv {
 bool suits_halo(const Product& product) {
   constexpr int64_t kMostTaps = 25;
   constexpr int64_t kWidestHalo = 16;
-  if (!product.window || size_of(product.type) != 2 || product.batch != 1 || !product.depth.is_constant()) return false;
+  if (!product.window || size_of(product.type) > 2 || product.batch != 1 || !product.depth.is_constant()) return false;
   const Window& window = *product.window;
-  if (window.size.size() != 2 || !window.channels.is_multiple_of(ptx::kSwizzledRowElements) || product.depth == 0)
+  if (window.size.size() != 2 || !window.channels.is_multiple_of(product.row_elements()) || product.depth == 0)
     return false;
   for (size_t axis = 0; axis < 2; ++axis) {
     if (window.conv.strides[axis] != 1 ||
@@ -258,8 +257,7 @@ bool choose_stages(HaloTactic& tactic, const Product& product, const Target& tar
     while (stages < most && fits()) ++stages;
     if (!fits()) --stages;
   };
-  tactic.weight_stages =
-      static_cast<int>(std::min<int64_t>(product.depth.constant() / ptx::kSwizzledRowElements, 1000));
+  tactic.weight_stages = static_cast<int>(std::min<int64_t>(product.depth.constant() / product.row_elements(), 1000));
   tactic.holds_weights = provably_le(product.columns, tactic.columns) && fits();
   if (!tactic.holds_weights) tactic.weight_stages = 4;
   if (!fits()) return false;
@@ -274,7 +272,7 @@ double estimate_cycles(const HaloTactic& tactic, const Product& product, const G
   constexpr double kMemoryBytesPerCycle = 16;
   const double per_processor = std::ceil(
       static_cast<double>(context.typical(kiln::product(tile_grid(product, tactic)))) / context.target().processors);
-  const double chunks = static_cast<double>(product.window->channels.constant()) / ptx::kSwizzledRowElements;
+  const double chunks = static_cast<double>(product.window->channels.constant()) / product.row_elements();
   const double products =
       tactic.taps * (wgmma_cycles(tactic.row_tiles() * tactic.roles.sharers(), tactic.columns) + 10);
   const double copies = tactic.patch_bytes() / kMemoryBytesPerCycle +

@@ -55,7 +55,7 @@ class WgmmaMatMul {
         blocks_(tactic.splits > 1
                     ? order_.count()
                     : min(order_.count(), context.target().processors * tactic.resident_blocks(context.target()))),
-        depth_tiles_(ceil_div(product_.depth, ptx::kSwizzledRowElements * tactic.splits)),
+        depth_tiles_(ceil_div(product_.depth, product_.row_elements() * tactic.splits)),
         run_(right_layout(product_)->reachable_run(longest_run(tactic.columns))),
         right_(kernel_, *right_layout(product_), tactic.columns, run_),
         ring_(ptx::shared_memory() + (tactic.stages * tactic.stage_bytes() + tactic.sum_bytes()), tactic.stages),
@@ -93,7 +93,7 @@ class WgmmaMatMul {
 
   ptx::Values right_box(const TileOrder::Tile& tile, const Value& step) {
     return right_.coordinates(tile.batch, tile.column * tactic_.columns,
-                              (split_ * kernel_.size(depth_tiles_) + step) * ptx::kSwizzledRowElements);
+                              (split_ * kernel_.size(depth_tiles_) + step) * product_.row_elements());
   }
 
   void start_stage(const TileOrder::Tile& tile, const Value& step, const Value& turn) {
@@ -129,7 +129,7 @@ class WgmmaMatMul {
         const Value depth_tile = split_ * steps + step;
         if (window_) return window_->copy(left_in(turn), tile.batch, corner, depth_tile, ring_.arrival(turn));
         ptx::copy_box(left_in(turn), left_->map(),
-                      left_->coordinates(tile.batch, first_row, depth_tile * ptx::kSwizzledRowElements),
+                      left_->coordinates(tile.batch, first_row, depth_tile * product_.row_elements()),
                       ring_.arrival(turn));
       });
     });
@@ -169,7 +169,7 @@ class WgmmaMatMul {
     epilogue.preload(ExpressionWriter::Sources::All);
     if (in_flight < tactic_.accumulators()) epilogue.prefetch();
 
-    const ptx::Accumulators sums(tactic_.row_tiles, column_tiles);
+    const ptx::Accumulators sums(tactic_.row_tiles, column_tiles, ptx::sum_type(product_.type));
     const Value steps = kernel_.size(depth_tiles_);
     schedule_.await_turn(ordinal);
     ptx::for_range(0, steps, 1, [&](const Value& step) {
@@ -246,7 +246,7 @@ std::vector<int> stage_counts(WgmmaTactic tactic, int most, const Target& target
 
 std::vector<Tactic> wgmma_matmul_tactics(const Group& group, const StepContext& context) {
   const Product product(group, context.graph());
-  if (size_of(product.type) != 2 || !product.depth.is_constant() || product.depth == 0 || !right_layout(product) ||
+  if (size_of(product.type) > 2 || !product.depth.is_constant() || product.depth == 0 || !right_layout(product) ||
       !(product.window ? WindowSource::can_copy(product) : left_layout(product).has_value())) {
     return {};
   }
@@ -254,7 +254,7 @@ std::vector<Tactic> wgmma_matmul_tactics(const Group& group, const StepContext& 
   const auto typical = [&](const Dim& size) {
     return static_cast<double>(std::max<int64_t>(context.typical(size), 1));
   };
-  const auto steps = static_cast<int>(ceil_div(product.depth, ptx::kSwizzledRowElements).constant());
+  const auto steps = static_cast<int>(ceil_div(product.depth, product.row_elements()).constant());
 
   std::vector<Tactic> tactics;
   for (const WarpRoles roles : {WarpRoles{1}, WarpRoles{2}, WarpRoles{2, true}}) {

@@ -1,0 +1,203 @@
+// The quantising operators of the domain `trt`, which NVIDIA's Model Optimizer writes. Their files often declare the
+// wrong types, so nothing here relies on a declaration.
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "base/small_float.hpp"
+#include "ops/lowering.hpp"
+#include "ops/quantization.hpp"
+
+namespace kiln {
+namespace {
+
+constexpr int64_t kFp4Block = 16;
+constexpr int64_t kMxBlock = 32;
+
+bool is_unquantized(const Operand& x) { return is_float(x.type) && !is_small_float(x.type); }
+
+// Exporters without the 8-bit floats store their codes as integers.
+Operand as_codes(Context& c, const Operand& x, DType type) {
+  if (x.type != DType::U8 && x.type != DType::I8) return x;
+  if (Value value = c.graph()[x.id]; value.kind == ValueKind::Constant) {
+    value.tensor.type = type;
+    return c.lowering().operand(c.graph().add_constant(value.tensor, value.name));
+  }
+  std::array<uint8_t, 256> codes{};
+  std::iota(codes.begin(), codes.end(), uint8_t{0});
+  const Operand table = c.add_constant(Tensor::copy_of(type, {std::ssize(codes)}, codes.data()));
+  return c.map(type, x.shape, [&](const Index& i) { return table.lookup({cast(cast(x(i), DType::U8), DType::I64)}); });
+}
+
+// Blocks are stated in one of two ways, or else follow from the scales' shape.
+Spread spread_of(Context& c, const Operand& x, const Operand& scale) {
+  std::vector<int64_t> blocks = c.integers("block_shape");
+  if (blocks.empty() && (c.integer("block_size", 0) != 0 || scale.rank() < 2 || scale.rank() != x.rank()))
+    return spread_by_attributes(c, x.shape);
+  for (int axis = 0; !c.has("block_shape") && axis < x.rank(); ++axis) {
+    const bool is_whole = x.shape[axis] == scale.shape[axis];
+    blocks.push_back(is_whole ? 1 : std::max<int64_t>(c.fixed(floor_div(x.shape[axis], scale.shape[axis])), 1));
+  }
+  if (std::ssize(blocks) != x.rank()) c.reject("block_shape has {} sizes, and the input {}", blocks.size(), x.rank());
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (blocks[axis] == -1) blocks[axis] = std::max<int64_t>(c.fixed(x.shape[axis]), 1);
+    if (blocks[axis] < 1) c.reject("block_shape has the size {}", blocks[axis]);
+  }
+  return [&c, shape = x.shape, blocks](const Operand& values) { return block_parameter(c, values, shape, blocks); };
+}
+
+Operand scale_input(Context& c) { return as_codes(c, c.input(1), DType::F8E8M0); }
+
+DType wide_type(Context& c, const Operand& scale) {
+  return c.type("output_dtype", is_unquantized(scale) ? scale.type : DType::F32);
+}
+
+Operand quantize_input(Context& c, DType type) {
+  const Operand x = c.input(0);
+  const Operand scale = scale_input(c);
+  return quantize(c, x, scale, c.optional_input(2), spread_of(c, x, scale), type);
+}
+
+void set_dequantized(Context& c, const Operand& codes) {
+  const Operand scale = scale_input(c);
+  c.set_output(dequantize(c, codes, scale, c.optional_input(2), spread_of(c, codes, scale), wide_type(c, scale)));
+}
+
+void lower_fp8_quantize(Context& c) { c.set_output(quantize_input(c, DType::F8E4M3)); }
+void lower_fp8_dequantize(Context& c) { set_dequantized(c, as_codes(c, c.input(0), DType::F8E4M3)); }
+void lower_int4_quantize(Context& c) { c.set_output(quantize_input(c, DType::I4)); }
+void lower_block_quantize(Context& c) { c.set_output(quantize_input(c, c.type("output_dtype", DType::F8E4M3))); }
+void lower_block_dequantize(Context& c) { set_dequantized(c, c.input(0)); }
+
+// An unfinished export has the weights themselves where their codes will be.
+void lower_int4_dequantize(Context& c) {
+  set_dequantized(c, is_unquantized(c.input(0)) ? quantize_input(c, DType::I4) : c.input(0));
+}
+
+// ---- Scales that are computed from each block
+
+class Blocks {
+ public:
+  Blocks(Context& c, int64_t default_axis, int64_t default_size)
+      : c_(c),
+        x_(c.input(0)),
+        axis_(c.axis(c.integer("axis", default_axis), x_.rank())),
+        size_(c.integer("block_size", default_size)) {
+    if (size_ < 1) c.reject("block_size is {}", size_);
+    const Dim length = x_.shape[axis_];
+    c.require(equal(mod(length, size_), Dim(0)), "an axis of {} elements does not divide into blocks of {}",
+              {length, size_});
+    shape_ = replaced(x_.shape, axis_, floor_div(length, size_));
+    x_ = c.expect(x_, replaced(x_.shape, axis_, shape_[axis_] * size_), "the input");
+  }
+
+  // `scale_of` gets the largest magnitude in a block.
+  Operand scales(DType type, const std::function<Expr(const Expr&)>& scale_of) const {
+    const Operand largest = c_.reduce(ReduceOp::Max, DType::F32, shape_, {size_}, [&](const Index& i, const Index& r) {
+      return apply(Op::Abs, element(replaced(i, axis_, i[axis_] * size_ + r[0])));
+    });
+    return c_.map(type, shape_, [&](const Index& i) { return cast(apply(Op::Abs, scale_of(largest(i))), type); });
+  }
+
+  // A block whose scale is zero gets zeros.
+  Operand codes(DType type, const Operand& scales, const Expr& factor) const {
+    return c_.map(type, x_.shape, [&](const Index& i) {
+      const Expr scale = scale_at(scales, i) * factor;
+      return narrowed(c_, select(equal(scale, like(scale, 0)), scale, element(i) / scale), type);
+    });
+  }
+
+  Operand restored(DType type, const Operand& codes, const Operand& scales, const Expr& factor) const {
+    return c_.map(type, x_.shape, [&](const Index& i) { return codes(i) * (scale_at(scales, i) * factor); });
+  }
+
+ private:
+  Expr element(const Index& i) const { return cast(cast(x_(i), x_.type), DType::F32); }
+  Expr scale_at(const Operand& scales, const Index& i) const {
+    return scales.load(replaced(i, axis_, floor_div(i[axis_], size_)));
+  }
+
+  Context& c_;
+  Operand x_;
+  int axis_;
+  int64_t size_;
+  Shape shape_;
+};
+
+Expr largest_of(DType type) { return constant(DType::F32, largest_small_float(type)); }
+
+Operand fp4_scales(const Blocks& blocks, const Expr& global) {
+  return blocks.scales(DType::F8E4M3,
+                       [&](const Expr& largest) { return largest / (largest_of(DType::F4E2M1) * global); });
+}
+
+Operand mx_scales(const Blocks& blocks, DType type) {
+  return blocks.scales(DType::F8E8M0, [&](const Expr& largest) { return largest / largest_of(type); });
+}
+
+void lower_fp4_dynamic_quantize(Context& c) {
+  const Blocks blocks(c, 1, kFp4Block);
+  const Operand given = c.input(1);
+  c.same(given.count(), 1, "the element counts of the scale and a scalar");
+  const Expr global = cast(given.load(Index(given.rank(), 0)), DType::F32);
+  const Operand scales = fp4_scales(blocks, global);
+  c.set_output(0, blocks.codes(DType::F4E2M1, scales, global));
+  c.set_output(1, scales);
+}
+
+// What finishing the export would have made of these weights.
+void lower_fp4_round_trip(Context& c) {
+  const Operand x = c.input(0);
+  const Blocks blocks(c, -1, kFp4Block);
+  const Operand largest = c.reduce(ReduceOp::Max, DType::F32, {}, x.shape,
+                                   [&](const Index&, const Index& r) { return apply(Op::Abs, x(r)); });
+  const Operand global = c.map(DType::F32, {}, [&](const Index&) {
+    const Expr range = largest.only();
+    return select(equal(range, like(range, 0)), like(range, 1),
+                  range / largest_of(DType::F4E2M1) / largest_of(DType::F8E4M3));
+  });
+  const Operand scales = fp4_scales(blocks, global.load({}));
+  c.set_output(blocks.restored(x.type, blocks.codes(DType::F4E2M1, scales, global.load({})), scales, global.load({})));
+}
+
+void lower_mx_dynamic_quantize(Context& c) {
+  const Blocks blocks(c, 1, kMxBlock);
+  const Operand scales = mx_scales(blocks, DType::F8E4M3);
+  c.set_output(0, blocks.codes(DType::F8E4M3, scales, constant(DType::F32, 1)));
+  c.set_output(1, scales);
+}
+
+// An unfinished export has the weights themselves, and a scale that means nothing.
+void lower_mx_dequantize(Context& c) {
+  if (!is_unquantized(c.input(0))) return lower_fp8_dequantize(c);
+  const Blocks blocks(c, 1, kMxBlock);
+  const Operand scales = mx_scales(blocks, DType::F8E4M3);
+  const Expr one = constant(DType::F32, 1);
+  c.set_output(blocks.restored(wide_type(c, c.input(0)), blocks.codes(DType::F8E4M3, scales, one), scales, one));
+}
+
+constexpr std::string_view kAttributes = "axis block_size output_dtype saturate";
+
+constexpr Operator kOperators[] = {
+    {"trt::DequantizeLinear", 1, Types::Numbers, 3, 1, kAttributes, lower_int4_dequantize},
+    {"trt::TRT_BlockDequantize", 1, Types::Numbers, 2, 1, "block_shape output_dtype", lower_block_dequantize},
+    {"trt::TRT_BlockQuantize", 1, Types::Floats, 2, 1, "block_shape output_dtype=0|3|17|19|22|23",
+     lower_block_quantize},
+    {"trt::TRT_FP4DynamicQuantize", 1, Types::Floats, 2, 2, "axis block_size scale_type=0|17",
+     lower_fp4_dynamic_quantize},
+    {"trt::TRT_FP4QDQ", 1, Types::Floats, 1, 1, "block_size", lower_fp4_round_trip},
+    {"trt::TRT_FP8DequantizeLinear", 1, Types::Numbers, 3, 1, kAttributes, lower_fp8_dequantize},
+    {"trt::TRT_FP8QuantizeLinear", 1, Types::Floats, 3, 1, kAttributes, lower_fp8_quantize},
+    {"trt::TRT_INT4DequantizeLinear", 1, Types::Numbers, 3, 1, kAttributes, lower_int4_dequantize},
+    {"trt::TRT_INT4QuantizeLinear", 1, Types::Floats, 3, 1, kAttributes, lower_int4_quantize},
+    {"trt::TRT_MXFP8DequantizeLinear", 1, Types::Numbers, 2, 1, kAttributes, lower_mx_dequantize},
+    {"trt::TRT_MXFP8DynamicQuantize", 1, Types::Floats, 1, 2, "axis block_size output_dtype=0|17",
+     lower_mx_dynamic_quantize},
+    {"trt::TRT_MXFP8QuantizeLinear", 1, Types::Floats, 2, 1, kAttributes, lower_fp8_quantize},
+};
+
+}  // namespace
+
+Operators trt_operators() { return kOperators; }
+
+}  // namespace kiln

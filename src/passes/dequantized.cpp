@@ -1,0 +1,76 @@
+#include "passes/dequantized.hpp"
+
+#include "passes/editing.hpp"
+
+namespace kiln {
+namespace {
+
+constexpr int kLongestChain = 16;  // of maps and operations
+
+bool is_wide_float(DType type) { return compute_type(type) == DType::F32 && !is_small_float(type); }
+
+bool is_code_of(const Expr& zero, DType type) {
+  if (zero.op() == Op::Constant) return cast(cast(zero, type), DType::I32) == zero;
+  return zero.op() == Op::Cast && zero.operand(0).type() == compute_type(type);
+}
+
+bool is_always_in_range(const Graph& graph, const Expr& expr) {
+  for (const Expr& load : loads_in(expr)) {
+    for (int axis = 0; axis < graph[load.id()].rank(); ++axis) {
+      if (!in_range(load.operand(axis), graph[load.id()].shape[axis]).is_constant(1)) return false;
+    }
+  }
+  return true;
+}
+
+std::optional<Dequantized> parse(const Graph& graph, const Expr& expr, int budget) {
+  if (budget == 0) return std::nullopt;
+  const auto operand = [&](int number) { return parse(graph, expr.operand(number), budget - 1); };
+  std::optional<Dequantized> found;
+  switch (expr.op()) {
+    case Op::Load:
+      if (is_view(expr) && bits_of(expr.storage_type()) <= 8 && expr.type() != DType::Bool)
+        return Dequantized{expr.storage_type(), look_through_views(graph, expr), integer_constant(DType::I32, 0)};
+      if (const std::optional<Expr> body = inline_load(graph, expr)) return parse(graph, *body, budget - 1);
+      break;
+    case Op::Cast:
+      if (is_wide_float(expr.storage_type()) || (expr.type() == DType::I32 && is_integer(expr.operand(0).type())))
+        return operand(0);
+      break;
+    case Op::Sub:
+      if (expr.type() == DType::I32) found = operand(0);
+      if (!found || !found->zero.is_constant(0) || !is_view(found->codes) || !is_code_of(expr.operand(1), found->type))
+        return std::nullopt;
+      found->zero = expr.operand(1);
+      break;
+    case Op::Mul:
+      for (int side = 0; expr.type() == DType::F32 && side < 2 && !found; ++side) {
+        found = operand(side);
+        if (found) found->factors.push_back(expr.operand(1 - side));
+      }
+      break;
+    case Op::Branch:
+      if (expr.operand(2).is_constant(0)) found = operand(1);
+      if (!found || !is_always_in_range(graph, found->zero) || !is_always_in_range(graph, found->scale()))
+        return std::nullopt;
+      found->codes = branch(expr.operand(0), cast(found->codes, is_float(found->type) ? DType::F32 : DType::I32),
+                            is_float(found->type) ? expr.operand(2) : found->zero);
+      break;
+    default: break;
+  }
+  return found;
+}
+
+}  // namespace
+
+std::optional<Dequantized> Dequantized::of(const Graph& graph, const Expr& expr) {
+  return parse(graph, expr, kLongestChain);
+}
+
+Expr Dequantized::scale() const {
+  Expr product = constant(DType::F32, 1);
+  for (const Expr& factor : factors) product = product * factor;
+  return product;
+}
+
+}  // namespace kiln
