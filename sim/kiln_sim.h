@@ -29,6 +29,13 @@ uint64_t kiln_sim_live_bytes(void);
 /* Contexts, streams, events, modules, linkers, pools and graphs not yet destroyed. */
 uint64_t kiln_sim_live_handles(void);
 
+/* Stand-ins for an ID3D12CommandQueue and for the data of a Vulkan external compute queue, from which a context can be
+ * made. A `device` that does not exist stands for another maker's adapter. They are never freed. */
+void* kiln_sim_d3d12_queue(int device, int high_priority);
+void* kiln_sim_vulkan_queue(int device, int high_priority);
+/* With 0, the devices report no support for such contexts. */
+void kiln_sim_set_hardware_scheduling(int enabled);
+
 /* Forgets every context, handle, allocation, count and fault. The next cuInit reads the environment again. */
 void kiln_sim_restart(void);
 

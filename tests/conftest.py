@@ -1,5 +1,6 @@
 """Runs the suite on the GPU if there is one, and on the simulated driver otherwise."""
 
+import gc
 import os
 import shutil
 import sys
@@ -10,7 +11,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import device  # noqa: E402
+from support import cuda, device  # noqa: E402
 
 STAGED_PACKAGE = Path(__file__).parents[1] / "build" / "python"
 MARKERS = {
@@ -57,6 +58,14 @@ def pytest_runtest_setup(item):
     for marker in item.iter_markers("needs_sm"):
         if device.compute_capability() < marker.args[0]:
             pytest.skip(f"needs sm_{marker.args[0]} or newer")
+
+
+@pytest.fixture
+def streams():
+    """Five of the app's own, in the primary context."""
+    with cuda.primary_context(), cuda.streams(5) as handles:
+        yield handles
+        gc.collect()
 
 
 @pytest.fixture(params=[pytest.param(f"sm{sm}", marks=pytest.mark.needs_sm(sm)) for sm in (75, 86, 90)])

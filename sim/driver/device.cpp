@@ -75,6 +75,8 @@ u32 attribute_of(CUdevice_attribute attribute, CUdevice device) {
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: return settings.memory_pools;
     case CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH:
     case CU_DEVICE_ATTRIBUTE_TENSOR_MAP_ACCESS_SUPPORTED: return gpu.sm >= 90;
+    case CU_DEVICE_ATTRIBUTE_D3D12_CIG_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_VULKAN_CIG_SUPPORTED: return supports_cig();
     case CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT: return 2;
     case CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT: return 512;
     case CU_DEVICE_ATTRIBUTE_GPU_OVERLAP:
@@ -94,12 +96,6 @@ void copy_text(const std::string& text, char* target, int capacity) {
   target[text.copy(target, static_cast<size_t>(capacity) - 1)] = '\0';
 }
 
-void write_identity(char* bytes, size_t size, CUdevice device) {
-  device_at(device);
-  std::memcpy(bytes, "KilnSimulatedGpu", size);
-  bytes[size - 1] = static_cast<char>(device);
-}
-
 void tear_down(Context& context) {
   drain_context(context);
   std::erase_if(driver().objects, [&](const auto& entry) { return entry.second->owner == context.handle; });
@@ -114,6 +110,11 @@ void tear_down(Context& context) {
 }
 
 }  // namespace
+
+void write_identity(char* bytes, size_t size, CUdevice device) {
+  std::memcpy(bytes, "KilnSimulatedGpu", size);
+  bytes[size - 1] = static_cast<char>(device);
+}
 
 Device& device_at(CUdevice ordinal) {
   std::vector<Device>& devices = driver().devices;
@@ -190,13 +191,17 @@ CUresult cuDeviceGetPCIBusId(char* text, int capacity, CUdevice device) {
 }
 
 CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
-  return call(__func__, [&] { write_identity(out(uuid).bytes, sizeof uuid->bytes, device); });
+  return call(__func__, [&] {
+    device_at(device);
+    write_identity(out(uuid).bytes, sizeof uuid->bytes, device);
+  });
 }
 
 CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) { return cuDeviceGetUuid(uuid, device); }
 
 CUresult cuDeviceGetLuid(char* luid, unsigned int* node_mask, CUdevice device) {
   return call(__func__, [&] {
+    device_at(device);
     write_identity(&out(luid), 8, device);
     out(node_mask) = 1;
   });
@@ -248,22 +253,24 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned int* flags, int* a
   });
 }
 
-CUresult cuCtxCreate(CUcontext* handle, unsigned int flags, CUdevice device) {
+CUresult cuCtxCreate_v4(CUcontext* handle, CUctxCreateParams* parameters, unsigned int flags, CUdevice device) {
   return call(__func__, [&] {
     const u32 ordinal = device_at(device).primary->device;
+    if (parameters && parameters->execAffinityParams) answer(CUDA_ERROR_NOT_SUPPORTED);
+    const u32 shared_bytes = parameters && parameters->cigParams ? cig_shared_bytes(*parameters->cigParams, device) : 0;
     CUcontext& result = out(handle);
     const auto context = create<Context>(0);
     context->device = ordinal;
     context->flags = flags;
     context->references = 1;
+    context->cig_shared_bytes = shared_bytes;
     context_stack().push_back(context->handle);
     result = context->as<CUcontext>();
   });
 }
 
-CUresult cuCtxCreate_v4(CUcontext* handle, CUctxCreateParams* parameters, unsigned int flags, CUdevice device) {
-  if (parameters && (parameters->execAffinityParams || parameters->cigParams)) return CUDA_ERROR_NOT_SUPPORTED;
-  return cuCtxCreate(handle, flags, device);
+CUresult cuCtxCreate(CUcontext* handle, unsigned int flags, CUdevice device) {
+  return cuCtxCreate_v4(handle, nullptr, flags, device);
 }
 
 CUresult cuCtxDestroy(CUcontext handle) {

@@ -66,6 +66,7 @@ void check_pools_work() {
 
 void allocate_from(Pool& pool, CUdeviceptr* pointer, size_t size, Stream& stream) {
   check_pools_work();
+  if (stream.context->cig_shared_bytes > 0) answer(CUDA_ERROR_OUT_OF_MEMORY);
   forbid_capture(stream);
   out(pointer) = 0;
   if (size == 0) return;

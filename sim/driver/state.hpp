@@ -41,6 +41,8 @@ struct Context : Object {
   u32 flags = 0;
   bool primary = false;
   u32 references = 0;
+  // Zero unless it is joined to a graphics queue.
+  u32 cig_shared_bytes = 0;
   // As on hardware, a fault in queued work fails every later call.
   int fault = 0;
   std::shared_ptr<Stream> legacy_stream;
@@ -137,6 +139,7 @@ struct Injection {
 // All of the driver's state. One lock guards it, and queued work runs under that lock.
 struct Driver {
   bool initialised = false;
+  bool hardware_scheduling = true;
   Settings settings;
   AddressSpace memory;
   std::vector<Device> devices;
@@ -218,6 +221,11 @@ std::shared_ptr<T> lookup(const void* handle) {
 }
 
 Device& device_at(CUdevice ordinal);
+// Writes a device's UUID or LUID.
+void write_identity(char* bytes, size_t size, CUdevice device);
+bool supports_cig();
+// What a kernel may use in a context that is joined to this queue.
+u32 cig_shared_bytes(const CUctxCigParam& shared, CUdevice device);
 // Fails if there is none, or with the error that a fault left on it.
 std::shared_ptr<Context> current_context();
 void check_healthy(const Context& context);

@@ -111,7 +111,7 @@ void decode_statement(Symbols& symbols, const Statement& statement) {
   symbols.program.origins.push_back({statement.line, statement.text});
   for (const auto family : {decode_move, decode_floating, decode_integer, decode_compare, decode_memory, decode_convert,
                             decode_matrix, decode_control, decode_collective, decode_atomic, decode_async_copy,
-                            decode_mbarrier, decode_bulk_copy, decode_wgmma}) {
+                            decode_mbarrier, decode_bulk_copy, decode_wgmma, decode_surface}) {
     if (family(decoder)) return decoder.finish();
   }
   decoder.reject({"this instruction is unknown or not simulated"});

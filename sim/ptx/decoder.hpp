@@ -81,6 +81,7 @@ bool decode_floating(Decoder& decoder);
 bool decode_compare(Decoder& decoder);
 bool decode_convert(Decoder& decoder);
 bool decode_memory(Decoder& decoder);
+bool decode_surface(Decoder& decoder);
 bool decode_atomic(Decoder& decoder);
 bool decode_control(Decoder& decoder);
 bool decode_collective(Decoder& decoder);

@@ -56,7 +56,9 @@ std::string to_json(const LiveEngine& live) {
   add("compiling_ms", statistics.compiling_ms);
   add("tuning_ms", statistics.tuning_ms);
   add("weight_bytes", statistics.weight_bytes);
+  add("streamed_weight_bytes", statistics.streamed_weight_bytes);
   add("scratch_bytes", statistics.scratch_bytes);
+  add("largest_shared_bytes", statistics.largest_shared_bytes);
   return json + "}";
 }
 

@@ -135,6 +135,13 @@ int64_t OptionValue::bytes() const {
   return size >= 0x1p63 ? most : static_cast<int64_t>(size);
 }
 
+double OptionValue::percentage() const {
+  std::string_view number = text_;
+  const auto real = remove_suffix(number, "%") ? parse_real(without_spaces(number)) : std::nullopt;
+  if (!real || *real < 0 || *real > 100) reject();
+  return *real;
+}
+
 uintptr_t OptionValue::address() const {
   const auto value = parse_whole(text_);
   if (!value) reject();

@@ -27,7 +27,8 @@ class OptionValue {
 
   bool boolean() const;
   int integer(int least, int most = std::numeric_limits<int>::max()) const;
-  int64_t bytes() const;  // with an optional binary suffix, such as 1.5G or 512 MiB
+  int64_t bytes() const;      // with an optional binary suffix, such as 1.5G or 512 MiB
+  double percentage() const;  // from 0% to 100%
   uintptr_t address() const;
   int choice(std::initializer_list<std::string_view> names) const;
   int compute_capability() const;  // sm86, sm_86, 86 or 8.6

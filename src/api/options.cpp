@@ -57,17 +57,15 @@ void read_target(Options& options, Value value) {
 }
 
 void read_streaming_budget(Options& options, Value value) {
+  WeightBudget& budget = options.engine.weight_budget = {};
   const std::string text = value.text();
   if (text.ends_with('%')) {
-    try {
-      OptionValue({}, std::string_view(text).substr(0, text.size() - 1), {}).integer(0, 100);
-    } catch (const Error&) {
-      value.reject();
-    }
-  } else if (text == "-1" || value.bytes() == 0) {
-    return;
+    budget.share = value.percentage() / 100;
+  } else if (text == "-1") {
+    budget.automatic = true;
+  } else if (value.bytes() != 0) {
+    budget.bytes = value.bytes();
   }
-  options.warnings.emplace_back("nv_weight_streaming_budget is ignored: Kiln keeps all weights on the GPU");
 }
 
 constexpr Option kCompiling[] = {
@@ -98,7 +96,8 @@ constexpr Option kCompiling[] = {
     {"nv_target_sm", "`sm75`, `sm80`, `sm86`, `sm87`, `sm89`, `sm90`, `sm120` or `sm121`", "the GPU's",
      "Use only the instructions and the occupancy of this GPU generation, which must not be newer than the GPU.",
      read_target},
-    {"nv_max_shared_mem_size", kSize, "`0`", "The most shared memory that a block may use; `0` is the GPU's limit.",
+    {"nv_max_shared_mem_size", kSize, "`0`",
+     "The most shared memory that a block may use; `0` is the limit of the GPU, or of a graphics context.",
      [](Options& o, Value v) { o.engine.max_shared_bytes = v.bytes(); }},
     {"nv_profile_opt_shapes", kShapes, "",
      "Shapes to prepare first; never a limit. Repeating a name starts another set. Bad syntax only warns.",
@@ -128,6 +127,9 @@ constexpr Option kLaunching[] = {
     {"nv_length_aux_stream_array", "a whole number from -1 to 1024", "`-1`",
      "That array's length, and the most auxiliary streams to use; `0` is none, and `-1` lets Kiln choose.",
      [](Options& o, Value v) { o.engine.max_aux_streams = v.integer(-1, 1024); }},
+    {"kiln_stream_priority", "`normal` or `high`", "`normal`",
+     "That of the streams that Kiln makes for runs. The GPU serves a `high` one before the context's others.",
+     [](Options& o, Value v) { o.high_priority = v.choice({"normal", "high"}) == 1; }},
     {"kiln_max_loop_trips", "a whole number from 0", "`0`",
      "A Loop that is not unrolled fails the run after this many trips; `0` is no limit.",
      [](Options& o, Value v) { o.engine.max_loop_trips = v.integer(0); }},
@@ -142,8 +144,13 @@ constexpr Option kMemory[] = {
     {"nv_max_workspace_size", kSize, "`0`", "The most activation memory for one run; `0` is no limit.",
      [](Options& o, Value v) { o.engine.max_workspace_bytes = v.bytes(); }},
     {"kiln_memory_budget", kSize, "`0`",
-     "The most memory for a partition's weights and activations; `0` is no limit. It can change while running.",
+     "The most memory for a partition's weights and activations; `0` is what the system allows. It can change while "
+     "running.",
      [](Options& o, Value v) { o.engine.memory_budget_bytes = v.bytes(); }},
+    {"nv_weight_streaming_budget", "`0`, `-1`, a size in bytes or a percentage", "`0`",
+     "The weights of a partition that stay on the GPU; the rest are copied for every run. `0` keeps all, `-1` what "
+     "fits, and `1` the least. It can change while running.",
+     read_streaming_budget},
     {"kiln_idle_trim_ms", kCount, "`2000`", "Give activation memory back after this many idle milliseconds.",
      [](Options& o, Value v) { o.engine.idle_trim_ms = v.integer(0); }},
     {"nv_persistent_context_memory", kBoolean, "`0`", "Keep activation memory when idle.",
@@ -188,8 +195,6 @@ constexpr Option kWithoutEffect[] = {
     {"nv_profile_max_shapes", kShapes, "", "Likewise.", check_shapes},
     {"nv_multi_profile_enable", kBoolean, "", "Each run picks its plan by itself.", check_boolean},
     {"nv_use_external_data_initializer", kBoolean, "", "Weights are always read in place.", check_boolean},
-    {"nv_weight_streaming_budget", "`0`, `-1`, a size in bytes or a percentage", "",
-     "All weights stay on the GPU. A value that asks for streaming logs a warning.", read_streaming_budget},
     {"nv_multi_rotary_cache_concat_offset", kCount, "", "Rotary caches are used as the model gives them.", check_count},
     {"multi_rotary_cache_concat_offset", kCount, "", "Likewise.", check_count},
     {"nv_weight_stripped_engine_enable_experimental", kBoolean, "", "Kiln writes no EPContext models.", check_boolean},

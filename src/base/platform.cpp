@@ -57,6 +57,12 @@ std::string own_binary_path() {
   return narrow(path);
 }
 
+void keep_own_binary_loaded() {
+  HMODULE module = nullptr;
+  GetModuleHandleExW(GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_PIN,
+                     reinterpret_cast<LPCWSTR>(&own_binary_path), &module);
+}
+
 std::string user_cache_folder() { return environment_variable("LOCALAPPDATA"); }
 
 void* open_library(const std::string& name_or_path, std::string& reason) {
@@ -101,6 +107,8 @@ std::string own_binary_path() {
   const bool has_folder = info.dli_fname && std::string(info.dli_fname).find('/') != std::string::npos;
   return resolve(has_folder ? info.dli_fname : "/proc/self/exe");
 }
+
+void keep_own_binary_loaded() {}  // the library is linked with -z nodelete
 
 std::string user_cache_folder() {
   std::string folder = environment_variable("XDG_CACHE_HOME");

@@ -16,6 +16,8 @@ std::string environment_variable(const char* name);  // empty if it is not set
 
 // The library or program that holds Kiln.
 std::string own_binary_path();
+// Lets its threads run their last instructions after the host has let go of it.
+void keep_own_binary_loaded();
 // Where this user's programs keep their caches; empty if there is no such place.
 std::string user_cache_folder();
 

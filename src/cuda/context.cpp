@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <thread>
 
 #include "base/error.hpp"
 #include "cuda/handles.hpp"
@@ -13,15 +14,21 @@ namespace {
 struct Registry {
   std::mutex mutex;
   std::map<std::pair<int, CUcontext>, std::weak_ptr<GpuContext>> contexts;
+  std::map<int, std::weak_ptr<GpuContext>> preferred;
 };
+
+// Never destroyed: a host may release a graphics context from its own static destructors.
+Registry& registry() {
+  static auto* const instance = new Registry;
+  return *instance;
+}
 
 // A null handle stands for the primary context. `start` is called on an object that is new.
 std::shared_ptr<GpuContext> share(const Device& device, CUcontext handle,
                                   const std::function<void(GpuContext&)>& start = {}) {
-  static Registry registry;
-  const std::lock_guard lock(registry.mutex);
-  std::erase_if(registry.contexts, [](const auto& entry) { return entry.second.expired(); });
-  std::weak_ptr<GpuContext>& known = registry.contexts[{device.ordinal, handle}];
+  const std::lock_guard lock(registry().mutex);
+  std::erase_if(registry().contexts, [](const auto& entry) { return entry.second.expired(); });
+  std::weak_ptr<GpuContext>& known = registry().contexts[{device.ordinal, handle}];
   if (auto existing = known.lock()) return existing;
   auto made = std::make_shared<GpuContext>(device, handle);
   if (start) start(*made);
@@ -36,15 +43,22 @@ bool primary_exists(const Device& device) {
   return get_state && get_state(device.handle, &flags, &active) == CUDA_SUCCESS && active != 0;
 }
 
-// The app may release a primary context before Kiln is done with it, so Kiln takes its own reference. Asking for one
-// that is not active would create it.
-std::shared_ptr<GpuContext> adopt(const Device& device, CUcontext handle) {
-  if (primary_exists(device)) {
-    std::shared_ptr<GpuContext> primary = GpuContext::primary(device);
-    if (primary->handle() == handle) return primary;
-  }
-  return share(device, handle);
+int cig_shared_bytes_of(CUcontext context) {
+  if (!context || driver().version < kFirstCigVersion) return 0;
+  const ContextScope scope(context);
+  size_t enabled = 0;
+  if (driver().cuCtxGetLimit(&enabled, CU_LIMIT_CIG_ENABLED) != CUDA_SUCCESS || enabled == 0) return 0;
+  size_t bytes = 0;
+  KILN_CUDA(cuCtxGetLimit, &bytes, CU_LIMIT_SHMEM_SIZE);
+  return static_cast<int>(bytes);
 }
+
+std::shared_ptr<GpuContext> preferred(const Device& device) {
+  const std::lock_guard lock(registry().mutex);
+  return registry().preferred[device.ordinal].lock();
+}
+
+}  // namespace
 
 CUdevice device_of(CUcontext context) {
   const ContextScope scope(context);
@@ -53,7 +67,42 @@ CUdevice device_of(CUcontext context) {
   return device;
 }
 
-}  // namespace
+GpuContext::GpuContext(const Device& device, CUcontext handle)
+    : device_(device), is_primary_(!handle), cig_shared_bytes_(cig_shared_bytes_of(handle)), handle_(handle) {}
+
+// The app may release a primary context before Kiln is done with it, so Kiln takes its own reference. Asking for one
+// that is not active would create it.
+std::shared_ptr<GpuContext> GpuContext::adopt(const Device& device, CUcontext handle) {
+  if (primary_exists(device)) {
+    std::shared_ptr<GpuContext> existing = primary(device);
+    if (existing->handle() == handle) return existing;
+  }
+  return share(device, handle);
+}
+
+std::shared_ptr<GpuContext> GpuContext::take(const Device& device, CUcontext handle) {
+  try {
+    std::shared_ptr<GpuContext> context = share(device, handle);
+    context->is_owned_ = true;
+    return context;
+  } catch (...) {
+    driver().cuCtxDestroy(handle);
+    throw;
+  }
+}
+
+bool GpuContext::prefer(const std::shared_ptr<GpuContext>& context) {
+  const std::lock_guard lock(registry().mutex);
+  std::weak_ptr<GpuContext>& known = registry().preferred[context->device_.ordinal];
+  if (!known.expired()) return false;
+  known = context;
+  return true;
+}
+
+void GpuContext::stop_preferring(const Device& device) {
+  const std::lock_guard lock(registry().mutex);
+  registry().preferred.erase(device.ordinal);
+}
 
 std::shared_ptr<GpuContext> GpuContext::primary(const Device& device) {
   return share(device, nullptr, [](GpuContext& context) {
@@ -61,12 +110,18 @@ std::shared_ptr<GpuContext> GpuContext::primary(const Device& device) {
       context.retain_primary();
       return;
     }
-    context.creator_ = std::thread([&context] {
+    // Detached, since a process may end with the context alive, and then nobody would join the thread.
+    const std::lock_guard starting(context.retaining_);
+    std::thread([&context] {
       try {
         context.retain_primary();
       } catch (...) {  // NOLINT(bugprone-empty-catch): whoever needs the handle tries again and gets the error
       }
-    });
+      const std::lock_guard lock(context.retaining_);
+      context.being_created_ = false;
+      context.created_.notify_all();
+    }).detach();
+    context.being_created_ = true;
   });
 }
 
@@ -92,12 +147,15 @@ std::shared_ptr<GpuContext> GpuContext::bind(const Device& device, CUstream user
     }
     return adopt(device, handle);
   }
+  if (auto chosen = preferred(device)) return chosen;
   CUcontext current = current_context();
   return current && device_of(current) == device.handle ? adopt(device, current) : primary(device);
 }
 
 GpuContext::~GpuContext() {
-  if (creator_.joinable()) creator_.join();
+  std::unique_lock lock(retaining_);
+  created_.wait(lock, [&] { return !being_created_; });
+  if (is_owned_) driver().cuCtxDestroy(handle_);
   if (is_primary_ && is_ready()) driver().cuDevicePrimaryCtxRelease(device_.handle);
 }
 

@@ -5,7 +5,6 @@
 #include <cstring>
 
 #include "base/error.hpp"
-#include "base/platform.hpp"
 
 namespace kiln {
 namespace {
@@ -14,12 +13,6 @@ int attribute(CUdevice device, CUdevice_attribute which) {
   int value = 0;
   KILN_CUDA(cuDeviceGetAttribute, &value, which, device);
   return value;
-}
-
-// For what Kiln can do without; zero if the driver does not say.
-int optional_attribute(CUdevice device, CUdevice_attribute which) {
-  int value = 0;
-  return driver().cuDeviceGetAttribute(&value, which, device) == CUDA_SUCCESS ? value : 0;
 }
 
 // The TU116 and TU117 chips report compute capability 7.5, and only their products' names tell them apart.
@@ -56,10 +49,10 @@ std::optional<uint64_t> luid_of(CUdevice device) {
   std::array<char, sizeof(uint64_t)> bytes{};
   unsigned node_mask = 0;
   const auto get_luid = driver().cuDeviceGetLuid;
-  if (!kWindows || !get_luid || get_luid(bytes.data(), &node_mask, device) != CUDA_SUCCESS) return std::nullopt;
+  if (!get_luid || get_luid(bytes.data(), &node_mask, device) != CUDA_SUCCESS) return std::nullopt;
   uint64_t luid = 0;
   std::memcpy(&luid, bytes.data(), sizeof luid);
-  return luid;
+  return luid != 0 ? std::optional(luid) : std::nullopt;
 }
 
 // Throws the reason if Kiln cannot use the device.
@@ -91,6 +84,9 @@ Device query(int ordinal) {
                               optional_attribute(handle, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID),
                               optional_attribute(handle, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID));
   device.luid = luid_of(handle);
+  CUuuid uuid{};
+  driver().cuDeviceGetUuid_v2(&uuid, handle);
+  std::memcpy(device.uuid.data(), uuid.bytes, device.uuid.size());
   const Driver& api = driver();
   device.has_memory_pools = optional_attribute(handle, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) != 0 &&
                             api.cuMemPoolCreate && api.cuMemPoolDestroy && api.cuMemPoolSetAttribute &&
@@ -125,6 +121,11 @@ DeviceList find_devices() {
 }
 
 }  // namespace
+
+int optional_attribute(CUdevice device, CUdevice_attribute which) {
+  int value = 0;
+  return driver().cuDeviceGetAttribute(&value, which, device) == CUDA_SUCCESS ? value : 0;
+}
 
 const DeviceList& devices() {
   static const DeviceList list = find_devices();

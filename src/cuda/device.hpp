@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -10,6 +11,8 @@
 
 namespace kiln {
 
+using Uuid = std::array<uint8_t, 16>;
+
 struct Device {
   int ordinal = 0;  // CUDA's
   CUdevice handle = 0;
@@ -18,6 +21,7 @@ struct Device {
   int64_t memory_bytes = 0;
   std::string pci_address;       // such as "0000:01:00.0", in lower case
   std::optional<uint64_t> luid;  // on Windows
+  Uuid uuid{};
   bool has_memory_pools = false;
   Target target;
 };
@@ -29,6 +33,9 @@ struct DeviceList {
 
 // Asks the driver, once. Creates no context, and reports a missing driver through `why_none`.
 const DeviceList& devices();
+
+// For what Kiln can do without; zero if the driver does not say.
+int optional_attribute(CUdevice device, CUdevice_attribute which);
 
 // The device's target, held to an older compute capability and to less shared memory a block. Zero sets no limit.
 Target limited_target(const Device& device, int compute_capability, int64_t shared_bytes);

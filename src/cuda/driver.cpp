@@ -47,6 +47,7 @@ const char* find_functions(Driver& api) {
 
 // Gives the reason for a failure, or nothing.
 std::string load(Driver& api) {
+  keep_own_binary_loaded();
   api.simulated = !environment_variable("KILN_SIMULATE").empty();
   std::string reason;
   api.library = open_library(library_name(api.simulated), reason);

@@ -17,14 +17,18 @@
   X(cuEventElapsedTime) X(cuLinkCreate) X(cuLinkAddData) X(cuLinkComplete) X(cuLinkDestroy) X(cuModuleLoadData) \
   X(cuModuleUnload) X(cuModuleGetFunction) X(cuFuncSetAttribute) X(cuFuncGetAttribute) X(cuLaunchKernelEx) \
   X(cuGraphCreate) X(cuGraphDestroy) X(cuGraphAddKernelNode) X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) \
-  X(cuGraphExecKernelNodeSetParams) X(cuGraphExecDestroy)
+  X(cuGraphExecKernelNodeSetParams) X(cuGraphExecDestroy) X(cuGraphUpload) X(cuCtxDestroy) X(cuCtxGetLimit) \
+  X(cuCtxSynchronize) X(cuDeviceGetUuid_v2) X(cuImportExternalMemory) X(cuDestroyExternalMemory) \
+  X(cuExternalMemoryGetMappedBuffer) X(cuExternalMemoryGetMappedMipmappedArray) X(cuMipmappedArrayGetLevel) \
+  X(cuMipmappedArrayDestroy) X(cuSurfObjectCreate) X(cuSurfObjectDestroy) X(cuImportExternalSemaphore) \
+  X(cuDestroyExternalSemaphore) X(cuWaitExternalSemaphoresAsync) X(cuSignalExternalSemaphoresAsync)
 
 // These are null where the driver lacks them.
 #define KILN_OPTIONAL_DRIVER_FUNCTIONS(X) \
   X(cuDeviceGetLuid) X(cuDevicePrimaryCtxGetState) X(cuCtxGetStreamPriorityRange) X(cuStreamGetId) \
   X(cuThreadExchangeStreamCaptureMode) X(cuPointerGetAttribute) X(cuGraphAddDependencies_v2) \
   X(cuTensorMapEncodeTiled) X(cuTensorMapEncodeIm2col) X(cuMemPoolCreate) X(cuMemPoolDestroy) \
-  X(cuMemPoolSetAttribute) X(cuMemPoolTrimTo) X(cuMemAllocFromPoolAsync) X(cuMemFreeAsync)
+  X(cuMemPoolSetAttribute) X(cuMemPoolTrimTo) X(cuMemAllocFromPoolAsync) X(cuMemFreeAsync) X(cuCtxCreate_v4)
 // clang-format on
 
 namespace kiln {

@@ -39,6 +39,18 @@ void destroy_in(CUcontext context, CUdeviceptr device_memory) noexcept {
 void destroy_in(CUcontext context, std::byte* pinned_memory) noexcept {
   destroy_with(&Driver::cuMemFreeHost, context, pinned_memory);
 }
+void destroy_in(CUcontext context, CUexternalMemory memory) noexcept {
+  destroy_with(&Driver::cuDestroyExternalMemory, context, memory);
+}
+void destroy_in(CUcontext context, CUexternalSemaphore semaphore) noexcept {
+  destroy_with(&Driver::cuDestroyExternalSemaphore, context, semaphore);
+}
+void destroy_in(CUcontext context, CUmipmappedArray levels) noexcept {
+  destroy_with(&Driver::cuMipmappedArrayDestroy, context, levels);
+}
+void destroy_in(CUcontext context, SurfaceObject surface) noexcept {
+  destroy_with(&Driver::cuSurfObjectDestroy, context, static_cast<CUsurfObject>(surface));
+}
 
 CUcontext current_context() {
   CUcontext context = nullptr;
@@ -46,11 +58,19 @@ CUcontext current_context() {
   return context;
 }
 
-Stream make_stream() {
+Stream make_stream(bool high_priority) {
   CUcontext context = current_context();
   CUstream stream = nullptr;
-  KILN_CUDA(cuStreamCreateWithPriority, &stream, CU_STREAM_NON_BLOCKING, 0);
+  int priority = 0;
+  if (high_priority && driver().cuCtxGetStreamPriorityRange) KILN_CUDA(cuCtxGetStreamPriorityRange, nullptr, &priority);
+  KILN_CUDA(cuStreamCreateWithPriority, &stream, CU_STREAM_NON_BLOCKING, priority);
   return {context, stream};
+}
+
+bool is_capturing(CUstream stream) {
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  KILN_CUDA(cuStreamIsCapturing, stream, &status);
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
 Event make_event(bool timed) {

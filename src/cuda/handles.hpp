@@ -10,6 +10,9 @@
 // thread. None may be a static object.
 namespace kiln {
 
+// CUsurfObject itself is the same type as an address.
+enum class SurfaceObject : CUsurfObject {};  // NOLINT(performance-enum-size)
+
 void destroy_in(CUcontext context, CUstream stream) noexcept;
 void destroy_in(CUcontext context, CUevent event) noexcept;
 void destroy_in(CUcontext context, CUmodule module) noexcept;
@@ -19,6 +22,10 @@ void destroy_in(CUcontext context, CUlinkState link) noexcept;
 void destroy_in(CUcontext context, CUmemoryPool pool) noexcept;
 void destroy_in(CUcontext context, CUdeviceptr device_memory) noexcept;
 void destroy_in(CUcontext context, std::byte* pinned_memory) noexcept;
+void destroy_in(CUcontext context, CUexternalMemory memory) noexcept;
+void destroy_in(CUcontext context, CUexternalSemaphore semaphore) noexcept;
+void destroy_in(CUcontext context, CUmipmappedArray levels) noexcept;
+void destroy_in(CUcontext context, SurfaceObject surface) noexcept;
 
 template <typename Raw>
 class Owned {
@@ -32,7 +39,7 @@ class Owned {
     return *this;
   }
   ~Owned() {
-    if (raw_) destroy_in(context_, raw_);
+    if (*this) destroy_in(context_, raw_);
   }
 
   Raw get() const { return raw_; }
@@ -51,8 +58,9 @@ using PinnedMemory = Owned<std::byte*>;
 
 CUcontext current_context();
 
-// Streams never wait for the legacy default stream. They have the default priority, which is the lowest.
-Stream make_stream();
+// Streams never wait for the legacy default stream. The default priority is the lowest.
+Stream make_stream(bool high_priority = false);
+bool is_capturing(CUstream stream);
 Event make_event(bool timed = false);
 
 // These throw OutOfMemory with the bytes wanted and free. Even zero bytes get an address.

@@ -72,6 +72,8 @@ void KernelGraph::instantiate() {
   executable_ = {context_, executable};
 }
 
+void KernelGraph::upload(CUstream stream) const { KILN_CUDA(cuGraphUpload, executable_.get(), stream); }
+
 void KernelGraph::update(int node, const KernelCall& call) {
   const CUDA_KERNEL_NODE_PARAMS parameters = node_parameters(call);
   KILN_CUDA(cuGraphExecKernelNodeSetParams, executable_.get(), nodes_[node], &parameters);

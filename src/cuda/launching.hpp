@@ -30,6 +30,7 @@ class KernelGraph {
   int append(const KernelCall& call, bool early = false);  // after the latest node
 
   void instantiate();
+  void upload(CUstream stream) const;             // does the first launch's extra work now
   void update(int node, const KernelCall& call);  // launches that are already queued keep the old call
   void launch(CUstream stream) const;
 

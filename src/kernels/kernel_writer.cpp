@@ -167,7 +167,10 @@ ptx::Value KernelWriter::atom_value(const AtomPtr& atom, std::span<const ptx::Va
 }
 
 void KernelWriter::launch(const std::string& name, const Geometry& geometry) {
-  KILN_ASSERT(geometry.shared_bytes <= context_.target().shared_bytes_per_block);
+  if (geometry.shared_bytes > context_.target().shared_bytes_per_block) {
+    fail(ErrorKind::Unsupported, "the kernel {} needs {} bytes of shared memory, and may use {}", name,
+         geometry.shared_bytes, context_.target().shared_bytes_per_block);
+  }
   Kernel kernel{name,
                 builder_.finish({name, geometry.threads, geometry.min_blocks_per_processor, geometry.cluster_blocks}),
                 geometry.threads, geometry.shared_bytes, geometry.cluster_blocks};

@@ -17,6 +17,7 @@ struct Step {
   Fingerprint problem;
   std::string tactic;
   int tactic_count = 1;
+  double cycles = 0;                                 // the cost model's guess, if it has one
   std::vector<std::pair<BufferId, DType>> operands;  // in an order that does not depend on the tactic
   std::vector<std::pair<BufferId, DType>> results;
 };

@@ -187,6 +187,7 @@ class PlanBuilder final : public StepContext {
       id = exchanged[id];
     };
     step.tactic = first.tactic;
+    step.cycles = first.cycles;
     step.tactic_count = first.tactic_count;
     step.launches = first.launches;
     for (Launch& launch : step.launches) {
@@ -231,6 +232,7 @@ class PlanBuilder final : public StepContext {
       if (named != tactics.end()) chosen = named;
     }
     step.tactic = chosen->name;
+    step.cycles = chosen->cycles;
     step.tactic_count = static_cast<int>(tactics.size());
     chosen->generate(*this);
     if (is_repeatable) generated_[step.problem] = step;

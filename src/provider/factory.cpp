@@ -5,6 +5,7 @@
 #include "kiln/kiln.h"
 #include "provider/allocator.hpp"
 #include "provider/data_transfer.hpp"
+#include "provider/interop.hpp"
 #include "provider/provider.hpp"
 #include "provider/sync_stream.hpp"
 
@@ -12,6 +13,7 @@ namespace kiln::provider {
 namespace {
 
 constexpr const char* kDefaultName = "KilnExecutionProvider";
+constexpr const char* kPriorityKey = "kiln_stream_priority";
 constexpr const char* kOrdinalKey = "cuda_device_id";  // Python's `device_id` option is matched against this one
 
 std::string_view value_of(const OrtKeyValuePairs* pairs, const char* key) {
@@ -41,6 +43,10 @@ const Device& device_of(const OrtMemoryDevice* memory) {
   return device_with(ort_ep().MemoryDevice_GetDeviceId(memory));
 }
 
+const Device& device_of(const OrtKeyValuePairs* metadata) {
+  return device_with(OptionValue(kOrdinalKey, value_of(metadata, kOrdinalKey), "an ordinal").integer(0));
+}
+
 class Factory : public OrtEpFactory {
  public:
   Factory(std::string name, const OrtLogger* logger);
@@ -51,6 +57,7 @@ class Factory : public OrtEpFactory {
   void add_memory(OrtEpDevice* offer, const Device& device, const char* name, OrtDeviceMemoryType memory_type,
                   OrtAllocatorType allocator_type);
   OrtEp* make_provider(const Device& device, const KeyValues& config, const OrtLogger* session_logger);
+  void join_graphics(const Device& device, const OrtGraphicsInteropConfig& config);
   static void explain_absence(const OrtHardwareDevice* hardware, OrtDeviceEpIncompatibilityDetails* details);
 
   std::string name_;
@@ -59,6 +66,7 @@ class Factory : public OrtEpFactory {
   std::vector<OrtOwned<OrtMemoryInfo>> memory_infos_;
   std::mutex mutex_;
   std::set<std::shared_ptr<GpuContext>> primary_contexts_;  // making one anew would slow every session's start
+  std::map<int, std::unique_ptr<GraphicsContext>> graphics_contexts_;  // by ordinal
 };
 
 Factory::Factory(std::string name, const OrtLogger* logger) : OrtEpFactory{}, name_(std::move(name)), logger_(logger) {
@@ -81,8 +89,7 @@ Factory::Factory(std::string name, const OrtLogger* logger) : OrtEpFactory{}, na
                 size_t count, const OrtSessionOptions* options, const OrtLogger* session_logger, OrtEp** out) noexcept {
     return guarded([&] {
       if (count != 1) fail(ErrorKind::InvalidArgument, "a session runs on one GPU, but {} were given", count);
-      const Device& device =
-          device_with(OptionValue(kOrdinalKey, value_of(metadata[0], kOrdinalKey), "an ordinal").integer(0));
+      const Device& device = device_of(metadata[0]);
       const OrtOwned<OrtKeyValuePairs> config(ask<OrtKeyValuePairs*>(ort().GetSessionOptionsConfigEntries, options));
       *out = static_cast<Factory*>(self)->make_provider(device, read_pairs(config.get()), session_logger);
     });
@@ -100,13 +107,41 @@ Factory::Factory(std::string name, const OrtLogger* logger) : OrtEpFactory{}, na
     return guarded([&] { *out = make_data_transfer(); });
   };
   IsStreamAware = [](const OrtEpFactory*) noexcept { return true; };
-  CreateSyncStreamForDevice = [](OrtEpFactory*, const OrtMemoryDevice* memory, const OrtKeyValuePairs*,
+  CreateSyncStreamForDevice = [](OrtEpFactory*, const OrtMemoryDevice* memory, const OrtKeyValuePairs* options,
                                  OrtSyncStreamImpl** out) noexcept {
     return guarded([&] {
       const auto gpu = Gpu::of(GpuContext::bind(device_of(memory)));
-      *out = make_sync_stream(gpu, gpu->make_queue(true));
+      const Options parsed = parse_options({{kPriorityKey, std::string(value_of(options, kPriorityKey))}});
+      *out = make_sync_stream(gpu, gpu->make_queue(true, parsed.high_priority));
     });
   };
+  CreateExternalResourceImporterForDevice = [](OrtEpFactory*, const OrtEpDevice* offer,
+                                               OrtExternalResourceImporterImpl** out) noexcept {
+    return guarded([&] { *out = make_importer(offer, device_of(ort().EpDevice_EpMetadata(offer))); });
+  };
+  InitGraphicsInterop = [](OrtEpFactory* self, const OrtEpDevice* offer,
+                           const OrtGraphicsInteropConfig* config) noexcept {
+    return guarded(
+        [&] { static_cast<Factory*>(self)->join_graphics(device_of(ort().EpDevice_EpMetadata(offer)), *config); });
+  };
+  DeinitGraphicsInterop = [](OrtEpFactory* base, const OrtEpDevice* offer) noexcept {
+    return guarded([&] {
+      Factory& self = *static_cast<Factory*>(base);
+      const std::scoped_lock lock(self.mutex_);
+      self.graphics_contexts_.erase(device_of(ort().EpDevice_EpMetadata(offer)).ordinal);
+    });
+  };
+}
+
+void Factory::join_graphics(const Device& device, const OrtGraphicsInteropConfig& config) {
+  std::unique_ptr<GraphicsContext> graphics = make_graphics_context(device, config);
+  if (!graphics) return;
+  if (!graphics->why_ordinary().empty()) {
+    log_now(logger_, ORT_LOGGING_LEVEL_WARNING,
+            kiln::format("Kiln uses an ordinary context. {}", graphics->why_ordinary()));
+  }
+  const std::scoped_lock lock(mutex_);
+  graphics_contexts_[device.ordinal] = std::move(graphics);
 }
 
 size_t Factory::offer_devices(std::span<const OrtHardwareDevice* const> known, std::span<OrtEpDevice*> offers) {

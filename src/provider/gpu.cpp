@@ -84,8 +84,8 @@ Gpu::~Gpu() {
   });
 }
 
-std::shared_ptr<WorkQueue> Gpu::make_queue(bool exposed) {
-  auto queue = std::make_shared<WorkQueue>(context_, exposed);
+std::shared_ptr<WorkQueue> Gpu::make_queue(bool exposed, bool high_priority) {
+  auto queue = std::make_shared<WorkQueue>(context_, exposed, high_priority);
   const std::scoped_lock lock(mutex_);
   add_living(queues_, queue->stream(), queue);
   return queue;

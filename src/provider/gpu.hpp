@@ -24,7 +24,7 @@ class Gpu {
 
   const std::shared_ptr<GpuContext>& context() const { return context_; }
 
-  std::shared_ptr<WorkQueue> make_queue(bool exposed);
+  std::shared_ptr<WorkQueue> make_queue(bool exposed, bool high_priority);
   std::shared_ptr<WorkQueue> adopt_queue(CUstream stream);
   std::shared_ptr<WorkQueue> find_queue(CUstream stream) const;  // null if the stream is not Kiln's
 

@@ -127,10 +127,11 @@ void Provider::set_dynamic_option(std::string_view key, std::string_view text) {
   const std::string name = lower_case(trimmed(key));
   if (!name.starts_with("kiln_") && name != "nv_weight_streaming_budget") return;
   const Options parsed = parse_options({{name, std::string(text)}});
-  for (const std::string& warning : parsed.warnings) session_->log().logger().log(Severity::Warning, "{}", warning);
   if (name == "kiln_memory_budget") {
     session_->set_memory_budget(parsed.engine.memory_budget_bytes);
-  } else if (name.starts_with("kiln_")) {
+  } else if (name == "nv_weight_streaming_budget") {
+    session_->set_weight_budget(parsed.engine.weight_budget);
+  } else {
     fail(ErrorKind::InvalidArgument, "the option {} cannot change in a live session; kiln_memory_budget can", name);
   }
 }

@@ -50,7 +50,7 @@ Session::Session(const Device& device, Options options, const OrtLogger* logger)
 
 std::shared_ptr<WorkQueue> Session::open_queue() {
   if (user_queue_) return user_queue_;
-  auto queue = gpu_->make_queue(false);
+  auto queue = gpu_->make_queue(false, options_.high_priority);
   const std::scoped_lock lock(mutex_);
   std::erase_if(queues_, [](const auto& listed) { return listed.expired(); });
   queues_.push_back(queue);
@@ -75,6 +75,7 @@ std::shared_ptr<Engine> Session::make_engine(const Model& model) {
   const std::scoped_lock lock(mutex_);
   engines_.push_back(engine);
   if (memory_budget_ != options_.engine.memory_budget_bytes) engine->set_memory_budget(memory_budget_);
+  if (changed_weight_budget_) engine->set_weight_budget(*changed_weight_budget_);
   if (!profile_listeners_.empty()) engine->set_profile_listener(combined_listener());
   return engine;
 }
@@ -88,6 +89,13 @@ void Session::set_memory_budget(int64_t bytes) {
   const std::scoped_lock lock(mutex_);
   memory_budget_ = bytes;
   for (const auto& engine : still_alive(engines_)) engine->set_memory_budget(bytes);
+}
+
+void Session::set_weight_budget(const WeightBudget& budget) {
+  std::unique_lock lock(mutex_);
+  changed_weight_budget_ = budget;
+  lock.unlock();
+  for (const auto& engine : engines()) engine->set_weight_budget(budget);
 }
 
 void Session::give_memory_back() {

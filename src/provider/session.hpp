@@ -29,6 +29,7 @@ class Session {
 
   std::shared_ptr<Engine> make_engine(const Model& model);
   void set_memory_budget(int64_t bytes);
+  void set_weight_budget(const WeightBudget& budget);
   void give_memory_back();
 
   // Runs are profiled while there is a listener.
@@ -47,6 +48,7 @@ class Session {
 
   std::mutex mutex_;
   int64_t memory_budget_;
+  std::optional<WeightBudget> changed_weight_budget_;
   std::vector<std::weak_ptr<WorkQueue>> queues_;
   std::vector<std::weak_ptr<Engine>> engines_;
   std::map<const void*, Engine::ProfileListener> profile_listeners_;

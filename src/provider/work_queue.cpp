@@ -7,10 +7,10 @@
 
 namespace kiln::provider {
 
-WorkQueue::WorkQueue(std::shared_ptr<GpuContext> context, bool exposed)
+WorkQueue::WorkQueue(std::shared_ptr<GpuContext> context, bool exposed, bool high_priority)
     : context_(std::move(context)), exposed_(exposed) {
   const ContextScope scope(*context_);
-  owned_ = make_stream();
+  owned_ = make_stream(high_priority);
   stream_ = owned_.get();
 }
 
@@ -25,9 +25,7 @@ WorkQueue::~WorkQueue() {
 bool WorkQueue::is_capturing() const {
   if (!exposed_) return false;
   const ContextScope scope(*context_);
-  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  KILN_CUDA(cuStreamIsCapturing, stream_, &status);
-  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+  return kiln::is_capturing(stream_);
 }
 
 void WorkQueue::watch(const std::shared_ptr<Engine>& engine, bool reserved) {

@@ -17,7 +17,7 @@ namespace kiln::provider {
 class WorkQueue {
  public:
   // Makes a stream. If it is `exposed`, the app may queue work of its own there, or capture it.
-  WorkQueue(std::shared_ptr<GpuContext> context, bool exposed);
+  WorkQueue(std::shared_ptr<GpuContext> context, bool exposed, bool high_priority);
   // Uses someone else's stream, which must outlive this.
   WorkQueue(std::shared_ptr<GpuContext> context, CUstream stream);
   ~WorkQueue();

@@ -39,8 +39,8 @@ void Background::post(std::function<void()> job) {
   const std::lock_guard lock(mutex_);
   if (stopping_) return;
   if (!busy_) {
-    if (thread_.joinable()) thread_.join();
-    thread_ = std::thread([this] { work(); });
+    // Detached, since a process may end with the engine alive, and then nobody would join the thread.
+    std::thread([this] { work(); }).detach();
     busy_ = true;
   }
   jobs_.push_back(std::move(job));
@@ -55,11 +55,9 @@ bool Background::wait_until_idle(int64_t timeout_ms) {
 }
 
 void Background::stop() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  if (thread_.joinable()) thread_.join();
+  std::unique_lock lock(mutex_);
+  stopping_ = true;
+  became_idle_.wait(lock, [&] { return !busy_; });
 }
 
 void Background::throw_if_cancelled() const {

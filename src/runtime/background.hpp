@@ -51,7 +51,6 @@ class Background {
   std::deque<std::function<void()>> jobs_;
   bool busy_ = false;
   std::atomic<bool> stopping_ = false;
-  std::thread thread_;
 };
 
 }  // namespace kiln

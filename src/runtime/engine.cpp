@@ -1,9 +1,12 @@
 #include "runtime/engine.hpp"
 
 #include <algorithm>
+#include <shared_mutex>
 
+#include "base/error.hpp"
 #include "base/stopwatch.hpp"
 #include "runtime/flow.hpp"
+#include "runtime/prepared_runs.hpp"
 #include "runtime/run.hpp"
 #include "runtime/services.hpp"
 #include "runtime/trace.hpp"
@@ -17,12 +20,13 @@ EngineStatistics sum_statistics(const Flow& flow) {
   int64_t most_runs = -1;
   for (const Engine* engine : flow.engines()) {
     const S part = engine->statistics();
-    for (const auto count :
-         {&S::graph_launches, &S::graphs_built, &S::nodes_patched, &S::plans_compiled, &S::kernels_compiled,
-          &S::kernel_cache_hits, &S::problems_tuned, &S::tuning_cache_hits, &S::weight_bytes, &S::scratch_bytes}) {
+    for (const auto count : {&S::graph_launches, &S::graphs_built, &S::nodes_patched, &S::plans_compiled,
+                             &S::kernels_compiled, &S::kernel_cache_hits, &S::problems_tuned, &S::tuning_cache_hits,
+                             &S::weight_bytes, &S::streamed_weight_bytes, &S::scratch_bytes}) {
       sum.*count += part.*count;
     }
     for (const auto time : {&S::creation_ms, &S::planning_ms, &S::compiling_ms, &S::tuning_ms}) sum.*time += part.*time;
+    sum.largest_shared_bytes = std::max(sum.largest_shared_bytes, part.largest_shared_bytes);
     if (part.runs > most_runs) sum.plan = part.plan;
     most_runs = std::max(most_runs, part.runs);
     sum.settled = sum.settled && part.settled;
@@ -62,6 +66,7 @@ class Engine::Implementation {
   std::atomic<bool> profiling;
   ExecutionPool executions;
   Variants variants;
+  std::shared_mutex weights_stay;  // shared by all who use their addresses
   double creation_ms = 0;
   std::mutex listener_mutex;
   ProfileListener listener;
@@ -93,6 +98,7 @@ void Engine::run(std::span<const RunInput> inputs, OutputAllocator& outputs, CUs
   if (flow_) return flow_->run(inputs, outputs, stream);
   Implementation& self = *implementation_;
   const ContextScope scope(self.services.context());
+  const std::shared_lock lock(self.weights_stay);
   if (self.profiling.load(std::memory_order_relaxed)) return self.run_profiled(inputs, outputs, stream);
   Run(self.services, self.variants, self.executions, inputs, outputs, stream, nullptr).execute();
 }
@@ -118,6 +124,7 @@ bool Engine::wait_until_settled(int64_t timeout_ms) {
   }
   if (!implementation_->services.background.wait_until_idle(timeout_ms)) return false;
   const ContextScope scope(implementation_->services.context());
+  const std::shared_lock lock(implementation_->weights_stay);
   implementation_->variants.tune_waiting_plans();
   return true;
 }
@@ -139,6 +146,31 @@ void Engine::set_memory_budget(int64_t bytes) {
   if (allocator.over_budget()) implementation_->executions.release_unused(true);
 }
 
+void Engine::set_weight_budget(const WeightBudget& budget) {
+  if (flow_) return flow_->set_weight_budget(budget);
+  Implementation& self = *implementation_;
+  const ContextScope scope(self.services.context());
+  const RelaxedCaptureScope relaxed;
+  const std::unique_lock lock(self.weights_stay);
+  if (budget.keeps_everything() && self.services.counters.streamed_weight_bytes == 0) {
+    self.services.options.weight_budget = budget;
+    return;
+  }
+  self.services.background.wait_until_idle(-1);
+  self.executions.reset();
+  self.services.options.weight_budget = budget;
+  self.variants.apply_weight_budget();
+}
+
+std::unique_ptr<PreparedRuns> Engine::make_prepared_runs() {
+  if (flow_)
+    fail(ErrorKind::Unsupported, "the model has loops that the host drives, so its runs must wait for the GPU");
+  Implementation& self = *implementation_;
+  const ContextScope scope(self.services.context());
+  const std::shared_lock lock(self.weights_stay);
+  return std::make_unique<PreparedRuns>(self.services, self.variants, self.executions);
+}
+
 EngineStatistics Engine::statistics() const {
   if (flow_) return sum_statistics(*flow_);
   const Services& services = implementation_->services;
@@ -158,7 +190,9 @@ EngineStatistics Engine::statistics() const {
           .compiling_ms = milliseconds(counters.compiling_us),
           .tuning_ms = milliseconds(counters.tuning_us),
           .weight_bytes = services.allocator.weight_bytes(),
+          .streamed_weight_bytes = counters.streamed_weight_bytes,
           .scratch_bytes = services.allocator.block_bytes(),
+          .largest_shared_bytes = counters.largest_shared_bytes,
           .plan = counters.plan.load(),
           .settled = settled()};
 }

@@ -15,6 +15,7 @@
 namespace kiln {
 
 class Flow;
+class PreparedRuns;
 
 // A dense row-major tensor, of any alignment. An empty one needs no address.
 struct RunInput {
@@ -52,9 +53,11 @@ struct EngineStatistics {
   double planning_ms = 0;
   double compiling_ms = 0;  // summed over threads
   double tuning_ms = 0;
-  int64_t weight_bytes = 0;
+  int64_t weight_bytes = 0;  // on the GPU
+  int64_t streamed_weight_bytes = 0;
   int64_t scratch_bytes = 0;
-  std::string plan;  // of the latest run: "generic", "specialized" or "tuned"
+  int64_t largest_shared_bytes = 0;  // of any kernel that was loaded, as the driver counts them
+  std::string plan;                  // of the latest run: "generic", "specialized" or "tuned"
   bool settled = true;
 };
 
@@ -95,13 +98,17 @@ class Engine {
 
   // Whether no compiling or tuning is under way or waiting.
   bool settled() const;
-  // Waits for that, without limit if the time is negative. Where Kiln may create no stream, this also does the tuning,
-  // on the app's.
+  // Waits for that, without limit if the time is negative. Where Kiln may create no stream, and beside a renderer,
+  // this also does the tuning.
   bool wait_until_settled(int64_t timeout_ms = -1);
 
   // Gives back the activations of every execution that is not running.
   void trim();
   void set_memory_budget(int64_t bytes);
+  // Waits for runs and background work, and moves weights. After a failure, more of them may be streamed than asked.
+  void set_weight_budget(const WeightBudget& budget);
+
+  std::unique_ptr<PreparedRuns> make_prepared_runs();
 
   EngineStatistics statistics() const;
 

@@ -25,7 +25,10 @@ unsigned long long id_of(CUstream stream) {
 Replay::Replay(Variant& owner, ProgramPtr program, Services& services)
     : variant(owner), binding(std::move(program)), outputs(owner.graph.outputs.size()) {
   const Program& own = binding.program();
-  for (int stage = 0; stage < std::ssize(own.sections); ++stage) launchers.emplace_back(binding, stage, services);
+  if (std::ranges::any_of(owner.weights, [](const Weight& weight) { return weight.on_host && !weight.looked_up; }))
+    feed = std::make_unique<WeightFeed>(binding, owner.weights, services);
+  for (int stage = 0; stage < std::ssize(own.sections); ++stage)
+    launchers.emplace_back(binding, stage, services, feed.get());
   for (const BufferId id : own.weights) binding.set_address(id, owner.weights[own.plan.buffers[id].number].address());
 }
 
@@ -99,6 +102,12 @@ Block Execution::allocate(int64_t bytes) {
 }
 
 void Execution::replace(Block& block, int64_t bytes) {
+  if (!may_allocate) {
+    fail(ErrorKind::InvalidArgument,
+         "the run needs {} bytes where {} were prepared: prepare its shapes, with the addresses of any tensors that "
+         "overlap, are in host memory or are not aligned to 16 bytes",
+         bytes, block.bytes());
+  }
   const bool grows = block.bytes() > 0;
   if (grows) wait_until_idle();
   block = {};
@@ -192,6 +201,37 @@ void ExecutionPool::give_back(Execution& execution) {
 void ExecutionPool::clear() {
   const std::lock_guard lock(mutex_);
   slots_.clear();
+}
+
+void ExecutionPool::reset() {
+  const std::lock_guard lock(mutex_);
+  if (std::ranges::any_of(slots_, [](const Slot& slot) { return slot.leased || slot.execution->captured; }))
+    fail(ErrorKind::InvalidArgument, "the weights cannot move while a prepared or captured run refers to them");
+  for (const Slot& slot : slots_) {
+    slot.execution->wait_until_idle();
+    slot.execution->reset();
+  }
+}
+
+Execution& ExecutionPool::lease_for_good() {
+  const std::lock_guard lock(mutex_);
+  return *slots_.emplace_back(Slot{std::make_unique<Execution>(services_, false), true}).execution;
+}
+
+void ExecutionPool::set_stream(Execution& execution, CUstream stream) {
+  const std::lock_guard lock(mutex_);
+  keep_fault(execution);
+  execution.stream = stream;
+}
+
+void ExecutionPool::remove(const Execution& execution) {
+  std::unique_lock lock(mutex_);
+  const auto slot = std::ranges::find_if(slots_, [&](const Slot& each) { return each.execution.get() == &execution; });
+  std::unique_ptr<Execution> removed = std::move(slot->execution);
+  slots_.erase(slot);
+  lock.unlock();
+  removed.reset();
+  services_.shared->memory.trim();
 }
 
 void ExecutionPool::set_fault_aside(Execution& execution) {

@@ -21,6 +21,7 @@ struct Replay {
 
   Variant& variant;
   BoundProgram binding;
+  std::unique_ptr<WeightFeed> feed;  // if weights must be copied to the GPU
   std::deque<StageLauncher> launchers;
   bool pinned = false;  // one that is not follows new shapes
 
@@ -73,9 +74,11 @@ class Execution {
   struct Memory {
     std::vector<Block> scratch, counters;  // by stage
     std::vector<Block> inputs, outputs;    // for tensors that kernels cannot use in place
+    Block streamed_weights;
   };
   Memory memory;
   bool holds_memory = false;
+  bool may_allocate = true;
 
   CUstream stream = nullptr;
   unsigned long long stream_id = 0;
@@ -123,6 +126,13 @@ class ExecutionPool final : public MemoryHolder {
   Execution& lease(CUstream stream, bool capturing);
   void give_back(Execution& execution);
   void clear();  // waits for the GPU
+  // Waits for the GPU, and makes every execution as good as new. Throws if one is leased or has been captured.
+  void reset();
+
+  // A new execution, for a caller that moves it from stream to stream itself.
+  Execution& lease_for_good();
+  void set_stream(Execution& execution, CUstream stream);
+  void remove(const Execution& execution);
 
   // Waits for a leased execution's earlier runs, and keeps their fault for take_fault.
   void set_fault_aside(Execution& execution);

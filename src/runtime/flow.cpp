@@ -306,9 +306,7 @@ Flow::Flow(const Model& model, std::shared_ptr<GpuContext> context, EngineOption
 
 void Flow::run(std::span<const RunInput> inputs, OutputAllocator& outputs, CUstream stream) {
   const ContextScope scope(*context_);
-  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  KILN_CUDA(cuStreamIsCapturing, stream, &status);
-  if (status != CU_STREAM_CAPTURE_STATUS_NONE) {
+  if (is_capturing(stream)) {
     fail(ErrorKind::InvalidArgument, "the stream is being captured, which rules out a loop that the host drives");
   }
   ++runs_;
@@ -336,6 +334,12 @@ void Flow::set_memory_budget(int64_t bytes) {
   options_.memory_budget_bytes = bytes;
   allocator_.set_budget(bytes);
   for (const auto& [key, engine] : engines_) engine->set_memory_budget(bytes);
+}
+
+void Flow::set_weight_budget(const WeightBudget& budget) {
+  const std::lock_guard lock(mutex_);
+  options_.weight_budget = budget;
+  for (const auto& [key, engine] : engines_) engine->set_weight_budget(budget);
 }
 
 void Flow::set_profile_listener(Engine::ProfileListener listener) {

@@ -25,6 +25,7 @@ class Flow {
   std::vector<Engine*> engines() const;
   int64_t runs() const { return runs_; }
   void set_memory_budget(int64_t bytes);
+  void set_weight_budget(const WeightBudget& budget);
   void set_profile_listener(Engine::ProfileListener listener);
 
  private:

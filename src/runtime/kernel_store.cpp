@@ -82,6 +82,8 @@ LoadedKernel load_kernel(const Kernel& kernel, Services& services) {
   if (const int percent = carve_out_percent(services); percent >= 0) {
     KILN_CUDA(cuFuncSetAttribute, loaded.function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, percent);
   }
+  KILN_CUDA(cuFuncGetAttribute, &loaded.total_shared_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, loaded.function);
+  loaded.total_shared_bytes += kernel.shared_bytes;
   KILN_CUDA(cuFuncGetAttribute, &loaded.registers, CU_FUNC_ATTRIBUTE_NUM_REGS, loaded.function);
   KILN_CUDA(cuFuncGetAttribute, &loaded.local_bytes, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, loaded.function);
   return loaded;
@@ -97,6 +99,10 @@ KernelPtr KernelStore::load(const Kernel& kernel, Services& services) {
     const ContextScope scope(services.context());
     const RelaxedCaptureScope relaxed;
     entry->kernel = load_kernel(kernel, services);
+  }
+  Counters::Count& largest = services.counters.largest_shared_bytes;
+  const int64_t bytes = entry->kernel.total_shared_bytes;
+  for (int64_t known = largest; known < bytes && !largest.compare_exchange_weak(known, bytes);) {
   }
   return {entry, &entry->kernel};
 }

@@ -18,6 +18,7 @@ struct LoadedKernel {
   std::string name;
   int threads = 0;
   int shared_bytes = 0;
+  int total_shared_bytes = 0;  // static and dynamic, as the driver counts them
   int registers = 0;
   int local_bytes = 0;  // a thread's stack, which is mostly spilled registers
   Module module;

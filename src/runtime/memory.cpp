@@ -5,9 +5,14 @@
 #include <limits>
 
 #include "base/error.hpp"
+#include "cuda/adapter.hpp"
 #include "runtime/background.hpp"
 
 namespace kiln {
+
+ContextMemory::ContextMemory(const GpuContext& context)
+    : system_allowance([luid = context.device().luid] { return luid ? video_memory_left(*luid) : std::nullopt; }),
+      context_(context) {}
 
 ContextMemory::~ContextMemory() {
   {
@@ -18,13 +23,22 @@ ContextMemory::~ContextMemory() {
   if (watcher_.joinable()) watcher_.join();
 }
 
-DeviceMemory ContextMemory::allocate(int64_t bytes, CUstream stream, bool pooled) {
-  if (DeviceMemory memory = try_allocate(bytes, stream, pooled)) return memory;
+DeviceMemory ContextMemory::allocate(int64_t bytes, CUstream stream, bool pooled, bool may_spill) {
+  const auto allowed_bytes = [&] { return may_spill ? bytes : system_allowance().value_or(bytes); };
+  if (allowed_bytes() >= bytes) {
+    if (DeviceMemory memory = try_allocate(bytes, stream, pooled)) return memory;
+  }
   {
     const std::lock_guard lock(holders_mutex_);
     for (MemoryHolder* holder : holders_) holder->release_unused(true);
   }
   trim();
+  if (const int64_t allowed = allowed_bytes(); allowed < bytes) {
+    fail(ErrorKind::OutOfMemory,
+         "out of memory: {} bytes wanted, {} free of the video memory that the system allows this process; "
+         "kiln_memory_budget replaces that limit",
+         bytes, allowed);
+  }
   if (DeviceMemory memory = try_allocate(bytes, stream, pooled)) return memory;
   throw_out_of_device_memory(bytes);
 }
@@ -125,7 +139,7 @@ void Block::swap(Block& other) noexcept {
 Block Allocator::allocate(int64_t bytes, CUstream stream, bool pooled) {
   reserve(block_bytes_, bytes);
   try {
-    return {memory_.allocate(bytes, stream, pooled && pooled_), bytes, block_bytes_};
+    return {memory_.allocate(bytes, stream, pooled && pooled_, has_budget()), bytes, block_bytes_};
   } catch (...) {
     block_bytes_ -= bytes;
     throw;
@@ -135,7 +149,15 @@ Block Allocator::allocate(int64_t bytes, CUstream stream, bool pooled) {
 DeviceMemory Allocator::allocate_weights(int64_t bytes, CUstream stream) {
   reserve(weight_bytes_, bytes);
   weight_bytes_ -= bytes;  // they count once they are loaded
-  return memory_.allocate(bytes, stream, pooled_);
+  return memory_.allocate(bytes, stream, pooled_, has_budget());
+}
+
+int64_t Allocator::available_bytes() const {
+  size_t free = 0;
+  size_t total = 0;
+  KILN_CUDA(cuMemGetInfo, &free, &total);
+  const auto bytes = static_cast<int64_t>(free);
+  return std::min(bytes, has_budget() ? budget_ - weight_bytes_ : memory_.system_allowance().value_or(bytes));
 }
 
 void Allocator::count_weights(int64_t total_bytes) { reserve(weight_bytes_, total_bytes - weight_bytes_); }

@@ -3,7 +3,9 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <functional>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -28,17 +30,20 @@ class MemoryHolder {
 // memory back.
 class ContextMemory {
  public:
-  explicit ContextMemory(const GpuContext& context) : context_(context) {}
+  explicit ContextMemory(const GpuContext& context);
   ~ContextMemory();
 
   // The memory may be used in the order of `stream`, and must be idle when it is destroyed. When there is too little,
-  // all holders give back what they can before this throws.
-  DeviceMemory allocate(int64_t bytes, CUstream stream, bool pooled);
+  // all holders give back what they can before this throws. Only with `may_spill` does it exceed `system_allowance`.
+  DeviceMemory allocate(int64_t bytes, CUstream stream, bool pooled, bool may_spill);
   void trim();  // returns the pool's unused memory to the driver
 
   void add(MemoryHolder& holder);
   void remove(MemoryHolder& holder);
   void watch_for_idleness();  // call when a holder has taken memory
+
+  // What the process may still take, on a system that would move more to host memory rather than fail.
+  std::function<std::optional<int64_t>()> system_allowance;
 
  private:
   DeviceMemory try_allocate(int64_t bytes, CUstream stream, bool pooled);
@@ -97,6 +102,7 @@ class Allocator {
   void set_budget(int64_t bytes) { budget_ = bytes; }
   bool has_budget() const { return budget_ > 0; }
   bool over_budget() const { return has_budget() && weight_bytes_ + block_bytes_ > budget_; }
+  int64_t available_bytes() const;  // as the driver, the system and the budget see it
   int64_t weight_bytes() const { return weight_bytes_; }
   int64_t block_bytes() const { return block_bytes_; }
 

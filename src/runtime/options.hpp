@@ -7,6 +7,7 @@
 
 #include "base/log.hpp"
 #include "cuda/driver.hpp"
+#include "runtime/weight_budget.hpp"
 #include "target/precision.hpp"
 
 namespace kiln {
@@ -57,7 +58,8 @@ struct EngineOptions {
   bool persistent_scratch = false;  // keep activations when idle
   int idle_trim_ms = 2000;
   int64_t max_workspace_bytes = 0;  // of one run's activations; 0 for no limit
-  int64_t memory_budget_bytes = 0;  // of the engine's weights and activations together; 0 for no limit
+  int64_t memory_budget_bytes = 0;  // of the engine's weights and activations together; 0 for the system's
+  WeightBudget weight_budget;
 
   // Seeing what happens.
   std::string dump_folder;   // receives graphs, PTX and the tuner's table

@@ -102,6 +102,22 @@ void PlanSet::specialize(std::span<const int64_t> symbols, bool has_run, bool ma
   if (entry) begin(entry, false);
 }
 
+ProgramPtr PlanSet::make_now(const Specialty& specialty, bool tune) {
+  if (mode_ == Specialize::None) return choose(specialty.symbols, false, false);
+  const std::lock_guard eager_lock(eager_mutex_);
+  std::unique_lock lock(mutex_);
+  for (const EntryPtr& known : entries_) {
+    const bool is_same = known->specialty.sources == specialty.sources && known->specialty.serves(specialty.symbols);
+    if (is_same && known->program && (known->finished || !tune)) return known->program;
+  }
+  const EntryPtr entry = add_entry(specialty, true);
+  lock.unlock();
+  const RelaxedCaptureScope relaxed;
+  make(*entry, tune);
+  lock.lock();
+  return entry->program;
+}
+
 void PlanSet::tune_waiting_plans() {
   std::unique_lock lock(mutex_);
   std::vector<EntryPtr> waiting;
@@ -174,7 +190,8 @@ int PlanSet::default_lanes() const {
 void PlanSet::begin(const EntryPtr& entry, bool capturing) {
   const bool has_stream = services_.may_create_streams();
   if (mode_ == Specialize::Eager) return try_to_make(*entry, has_stream || !capturing);
-  services_.background.post([this, entry, has_stream] { try_to_make(*entry, has_stream); });
+  services_.background.post(
+      [this, entry, has_stream] { try_to_make(*entry, has_stream && !services_.turns.only_on_request); });
 }
 
 void PlanSet::try_to_make(Entry& entry, bool may_tune) {
@@ -241,7 +258,7 @@ void PlanSet::make(Entry& entry, bool may_tune) {
 ProgramPtr PlanSet::with_branches_if_faster(const ProgramPtr& in_line, Plan plan, const Specialty& specialty) {
   const EngineOptions& options = services_.options;
   if (options.max_aux_streams >= 0 || !options.user_aux_streams.empty() || !options.cuda_graphs) return nullptr;
-  if (plan.stages.size() != 1) return nullptr;
+  if (plan.stages.size() != 1 || std::ranges::any_of(weights_, &Weight::on_host)) return nullptr;
   ProgramPtr branched = load(std::move(plan), "tuned", specialty.wide_indices, kTriedLanes, 1);
   const bool pays =
       branched->sections[0].lanes.count > 1 && branches_pay(in_line, branched, weights_, specialty.symbols, services_);

@@ -32,7 +32,10 @@ class PlanSet {
   // Changes whenever `choose` might give a better plan than before.
   uint64_t version() const { return version_.load(std::memory_order_acquire); }
 
-  // Tunes the plans that were left untuned for want of a stream.
+  // The plan for a specialty, made on the calling thread unless it exists.
+  ProgramPtr make_now(const Specialty& specialty, bool tune);
+
+  // Tunes the plans that were left untuned, for want of a stream or beside a renderer.
   void tune_waiting_plans();
 
  private:

@@ -33,6 +33,12 @@ bool may_be_pinned(const void* data) {
   return !get_attribute || get_attribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, device_address(data)) == CUDA_SUCCESS;
 }
 
+int rank_of(const RunInput& input) { return static_cast<int>(input.shape.size()); }
+
+bool has_ranks_of(const Variant& variant, std::span<const RunInput> inputs) {
+  return std::ranges::equal(variant.assumptions.input_ranks, inputs, {}, {}, rank_of);
+}
+
 Block& block_at(std::vector<Block>& blocks, size_t position) {
   if (position >= blocks.size()) blocks.resize(position + 1);
   return blocks[position];
@@ -56,9 +62,7 @@ Run::Run(Services& services, Variants& variants, ExecutionPool& pool, std::span<
 
 void Run::execute() {
   check_inputs();
-  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  KILN_CUDA(cuStreamIsCapturing, stream_, &status);
-  capturing_ = status != CU_STREAM_CAPTURE_STATUS_NONE;
+  capturing_ = is_capturing(stream_);
   std::optional<RelaxedCaptureScope> relaxed;
   if (capturing_) relaxed.emplace();
   if (profile_) need_host("profiling");
@@ -120,9 +124,52 @@ void Run::run_to_the_end() {
     // The abandoned attempt has been waited for, and a branch that is not taken reports nothing.
     if (queued_) execution.take_fault();
   }
-  deliver_outputs();
-  if (!capturing_) KILN_CUDA(cuEventRecord, execution.finished.get(), stream_);
+  finish();
   if (reads_pinned_inputs_) KILN_CUDA(cuEventSynchronize, execution.inputs_read.get());
+}
+
+void Run::finish() {
+  deliver_outputs();
+  if (!capturing_) KILN_CUDA(cuEventRecord, execution_->finished.get(), stream_);
+}
+
+void Run::hold(Execution& execution) {
+  check_inputs();
+  held_ = true;
+  execution_ = &execution;
+  execution.outputs.assign(variants_.output_count(), {});
+}
+
+Variant& Run::find_variant() {
+  for (Variant* variant = &first_variant();;) {
+    read_key(*variant);
+    variant->bind(execution_->key, number_, execution_->symbols);
+    Variant* const other = redirect(*variant, variant->start, execution_->symbols);
+    if (!other) return *variant;
+    variant = other;
+  }
+}
+
+bool Run::suits(Variant& variant) {
+  if (!has_ranks_of(variant, inputs_)) return false;
+  number_ = services_.counters.runs.fetch_add(1, std::memory_order_relaxed);
+  read_key(variant);
+  variant.bind(execution_->key, number_, execution_->symbols);
+  return variant.assumes_rightly(execution_->symbols) && !redirect(variant, variant.start, execution_->symbols);
+}
+
+void Run::bind(Replay& replay) {
+  if (replay.key != execution_->key || !replay.variant.run_number_symbols.empty()) replay.checked = 0;
+  replay.key = execution_->key;
+  replay.symbols = execution_->symbols;
+  const std::vector<Checkpoint>& checkpoints = replay.binding.program().checkpoints;
+  for (size_t stage = 0; stage < checkpoints.size(); ++stage) {
+    if (stage >= replay.checked) KILN_ASSERT(!pass_checkpoint(replay, stage));
+    allocate_outputs(replay, checkpoints[stage]);
+  }
+  bind_inputs(replay);
+  bind_outputs(replay, 0);
+  bind_scratch(replay, 0);
 }
 
 void Run::recover(bool start_afresh) noexcept {
@@ -135,9 +182,8 @@ void Run::recover(bool start_afresh) noexcept {
 }
 
 Variant& Run::first_variant() {
-  const auto rank_of = [](const RunInput& input) { return static_cast<int>(input.shape.size()); };
   Variant* latest = execution_->variant;
-  if (latest && std::ranges::equal(latest->assumptions.input_ranks, inputs_, {}, {}, rank_of)) return *latest;
+  if (latest && has_ranks_of(*latest, inputs_)) return *latest;
   Assumptions assumptions;
   std::ranges::transform(inputs_, std::back_inserter(assumptions.input_ranks), rank_of);
   return variants_.likeliest(assumptions);
@@ -252,7 +298,7 @@ Variant* Run::pass_checkpoint(Replay& replay, size_t stage) {
     for (const Dim& size : graph[graph.outputs[number]].shape) shape.push_back(size.evaluate(replay.symbols));
   }
   if (stage < program.sections.size()) {
-    const bool tight = services_.options.max_workspace_bytes > 0 || services_.allocator.has_budget();
+    const bool tight = held_ || services_.options.max_workspace_bytes > 0 || services_.allocator.has_budget();
     const int64_t held_bytes = block_at(execution_->memory.scratch, stage).bytes();
     replay.binding.resize(static_cast<int>(stage), replay.symbols, held_bytes, tight || held_bytes == 0);
   }
@@ -326,9 +372,9 @@ void Run::bind_inputs(Replay& replay) {
     execution.reserve(staging, bytes);
     replay.binding.set_address(id, staging.address());
     if (input.on_host) {
-      need_host("an input in host memory");
+      if (!held_) need_host("an input in host memory");
       KILN_CUDA(cuMemcpyHtoDAsync, staging.address(), input.data, bytes, stream_);
-      reads_pinned_inputs_ = reads_pinned_inputs_ || may_be_pinned(input.data);
+      reads_pinned_inputs_ = !held_ && (reads_pinned_inputs_ || may_be_pinned(input.data));
     } else {
       KILN_CUDA(cuMemcpyDtoDAsync, staging.address(), device_address(input.data), bytes, stream_);
     }
@@ -415,6 +461,9 @@ void Run::bind_scratch(Replay& replay, int stage) {
     KILN_CUDA(cuMemsetD8Async, counters.address(), 0, counters.bytes(), stream_);
   }
   binding.place(stage, scratch.address(), counters.address());
+  if (!replay.feed || stage > 0) return;
+  execution.reserve(execution.memory.streamed_weights, replay.feed->staging_bytes());
+  replay.feed->place(profile_ ? 0 : execution.memory.streamed_weights.address());
 }
 
 void Run::read_back(Replay& replay, int stage) {
@@ -456,6 +505,7 @@ void Run::deliver_outputs() {
 
 void Run::need_host(const char* reason) const {
   if (capturing_) fail(ErrorKind::InvalidArgument, "the stream is being captured, which rules out {}", reason);
+  if (held_) fail(ErrorKind::InvalidArgument, "a prepared run never waits for the GPU, which rules out {}", reason);
 }
 
 }  // namespace kiln

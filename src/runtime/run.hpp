@@ -17,6 +17,14 @@ class Run {
 
   void execute();
 
+  // The parts of a run, for a caller that keeps an execution and launches the kernels itself. None waits for the GPU.
+  void hold(Execution& execution);
+  // These two leave the run's key and symbols in the execution. Only the first may compile.
+  Variant& find_variant();
+  bool suits(Variant& variant);
+  void bind(Replay& replay);  // of a program with one stage
+  void finish();
+
  private:
   void check_inputs() const;
   void run_to_the_end();
@@ -50,6 +58,7 @@ class Run {
   Execution* execution_ = nullptr;
   int64_t number_ = 0;
   bool capturing_ = false;
+  bool held_ = false;
   bool queued_ = false;
   bool reads_pinned_inputs_ = false;
   bool needs_wide_indices_ = false;

@@ -15,7 +15,10 @@ bool switched_on(const char* variable) {
   return !value.empty() && value != "0";
 }
 
-EngineOptions with_defaults(EngineOptions options, const Device& device) {
+EngineOptions with_defaults(EngineOptions options, const GpuContext& context) {
+  const Device& device = context.device();
+  if (context.is_cig() && (options.max_shared_bytes <= 0 || options.max_shared_bytes > context.cig_shared_bytes()))
+    options.max_shared_bytes = context.cig_shared_bytes();
   if (options.compile_threads <= 0) options.compile_threads = usable_cores();
   if (options.cache_folder.empty()) options.cache_folder = DiskCache::default_folder();
   if (!options.cache) options.cache_folder.clear();
@@ -70,7 +73,7 @@ WorkStream::WorkStream(const Services& services)
 WorkStream::~WorkStream() { driver().cuStreamSynchronize(stream_); }
 
 Services::Services(const std::shared_ptr<GpuContext>& context, EngineOptions engine_options)
-    : options(with_defaults(std::move(engine_options), context->device())),
+    : options(with_defaults(std::move(engine_options), *context)),
       target(limited_target(context->device(), options.target_sm, options.max_shared_bytes)),
       driver_key(Fingerprint::of(
           format("cubin {} {} {}", context->device().compute_capability, driver().version, driver().simulated))),
@@ -82,7 +85,9 @@ Services::Services(const std::shared_ptr<GpuContext>& context, EngineOptions eng
       shared(SharedState::of(context)),
       cache(options.cache_folder, options.cache_bytes, options.logger),
       allocator(shared->memory, options.memory_pool, options.memory_budget_bytes),
-      background(context->handle(), options.logger) {}
+      background(context->handle(), options.logger) {
+  turns.only_on_request = context->is_cig();
+}
 
 Services::~Services() {
   shared->weights.forget_user(this);

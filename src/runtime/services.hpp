@@ -30,6 +30,7 @@ struct Counters {
   using Count = std::atomic<int64_t>;
   Count runs, graph_launches, graphs_built, nodes_patched, plans_compiled, kernels_compiled, kernel_cache_hits;
   Count problems_tuned, tuning_cache_hits, planning_us, compiling_us, tuning_us;
+  Count streamed_weight_bytes, largest_shared_bytes;
   std::atomic<const char*> plan = "";
 };
 
@@ -57,6 +58,7 @@ struct Turns {
   std::atomic<bool> measuring = false;        // runs then wait for that event
   std::mutex tuner;                           // held by whoever has memory for tuning
   std::atomic<int> runs_short_of_memory = 0;  // the tuner gives up for them
+  std::atomic<bool> only_on_request = false;  // beside a renderer, a measurement could cost it a frame
 };
 
 // What all parts of one engine use.

@@ -40,16 +40,27 @@ std::vector<int> add_calls(KernelGraph& graph, const BoundProgram& binding, int 
   return nodes;
 }
 
-StageLauncher::StageLauncher(BoundProgram& binding, int stage, Services& services)
+void launch_calls(const BoundProgram& binding, int first_call, int end_call, CUstream stream, bool dependent_launch) {
+  bool early = false;
+  for (int call = first_call; call < end_call; ++call) {
+    if (binding.is_skipped(call)) continue;
+    launch_kernel(binding.call(call), stream, early);
+    early = dependent_launch;
+  }
+}
+
+StageLauncher::StageLauncher(BoundProgram& binding, int stage, Services& services, WeightFeed* feed)
     : binding_(binding),
       stage_(stage),
       section_(binding.program().sections[stage]),
       services_(services),
+      feed_(feed),
       graphs_work_(services.options.cuda_graphs && section_.end_call - section_.first_call > 1) {}
 
 void StageLauncher::launch(CUstream stream, bool capturing) {
   if (stamps_) drop_graph();
   const std::span<const int> changed = binding_.refresh(stage_);
+  if (feed_) return feed_->launch(section_.first_call, section_.end_call, stream);
   const bool was_in_pieces = !pieces_.empty();
   note_changes(changed.size());
   if (was_in_pieces != wants_pieces_ && (graph_ || was_in_pieces)) discard_graphs();
@@ -68,7 +79,7 @@ void StageLauncher::launch(CUstream stream, bool capturing) {
       piece.graph.launch(stream);
     }
   } else {
-    return launch_plainly(stream);
+    return launch_calls(binding_, section_.first_call, section_.end_call, stream, services_.options.dependent_launch);
   }
   services_.counters.graph_launches.fetch_add(1, std::memory_order_relaxed);
 }
@@ -144,15 +155,6 @@ void StageLauncher::build_graph() {
   if (wants_pieces_) return build_pieces();
   nodes_ = add_calls(graph_.emplace(), binding_, stage_, services_.options.dependent_launch);
   graph_->instantiate();
-}
-
-void StageLauncher::launch_plainly(CUstream stream) {
-  bool early = false;
-  for (int call = section_.first_call; call < section_.end_call; ++call) {
-    if (binding_.is_skipped(call)) continue;
-    launch_kernel(binding_.call(call), stream, early);
-    early = services_.options.dependent_launch;
-  }
 }
 
 void StageLauncher::launch_on_aux_streams(CUstream stream) {

@@ -7,13 +7,15 @@
 #include "runtime/engine.hpp"
 #include "runtime/instruments.hpp"
 #include "runtime/memory.hpp"
+#include "runtime/weight_feed.hpp"
 
 namespace kiln {
 
 // Queues one stage of a binding, run after run: by plain launches at first, and then as a CUDA graph that it patches.
 class StageLauncher {
  public:
-  StageLauncher(BoundProgram& binding, int stage, Services& services);
+  // With a `feed`, that does the launching.
+  StageLauncher(BoundProgram& binding, int stage, Services& services, WeightFeed* feed);
 
   void launch(CUstream stream, bool capturing);
   // Runs the kernels one at a time, waits, and adds their times to `events`.
@@ -37,13 +39,13 @@ class StageLauncher {
   void try_to_build_graph();
   void build_graph();
   void build_profile_graph(CUstream stream);
-  void launch_plainly(CUstream stream);
   void launch_on_aux_streams(CUstream stream);
 
   BoundProgram& binding_;
   int stage_;
   const Program::Section& section_;
   Services& services_;
+  WeightFeed* feed_;
 
   bool launched_before_ = false;
   bool graphs_work_;
@@ -57,6 +59,9 @@ class StageLauncher {
   std::optional<KernelGraph> graph_;
   std::vector<int> nodes_;  // of each call; -1 if it is skipped
 };
+
+// Launches calls one by one, in one line.
+void launch_calls(const BoundProgram& binding, int first_call, int end_call, CUstream stream, bool dependent_launch);
 
 // Adds a stage's calls to an empty graph, with its lanes as parallel branches, and gives each call's node or -1.
 std::vector<int> add_calls(KernelGraph& graph, const BoundProgram& binding, int stage, bool dependent_launch);

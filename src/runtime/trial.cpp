@@ -164,7 +164,9 @@ class Bench::Trial {
       const Buffer& buffer = whole.buffers[id];
       tensor.type = type;
       (position < step_.operands.size() ? tensor.read : tensor.written) = true;
-      if (buffer.kind == Buffer::Kind::Weight) tensor.weight = &bench_.weights_[buffer.number];
+      // A streamed weight is on the GPU by the time it is read, so test data stands in for it.
+      if (buffer.kind == Buffer::Kind::Weight && !bench_.weights_[buffer.number].on_host)
+        tensor.weight = &bench_.weights_[buffer.number];
       tensor.bytes = tensor.weight ? tensor.weight->bytes : buffer.bytes.evaluate(symbols);
       tensor.room = round_up(tensor.bytes, kOffsetAlignment);
     }

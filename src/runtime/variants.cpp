@@ -6,6 +6,7 @@
 #include "base/parallel.hpp"
 #include "base/stopwatch.hpp"
 #include "model/ownership.hpp"
+#include "plan/shared_limit.hpp"
 #include "runtime/instruments.hpp"
 #include "runtime/services.hpp"
 
@@ -27,10 +28,8 @@ std::vector<std::vector<int64_t>> hinted_symbols(const Model& model, const Varia
     if (key.size() < variant.input_symbols.size()) continue;
     std::vector<int64_t> symbols;
     variant.bind(key, 0, symbols);
-    const bool guarded = std::ranges::all_of(variant.start.guards, [&](int number) {
-      return variant.graph.guards[number].question.evaluate(symbols) == variant.graph.guards[number].answer;
-    });
-    if (guarded && !broken_requirement(variant.graph, variant.start, symbols)) result.push_back(std::move(symbols));
+    if (variant.assumes_rightly(symbols) && !broken_requirement(variant.graph, variant.start, symbols))
+      result.push_back(std::move(symbols));
   }
   return result;
 }
@@ -75,8 +74,9 @@ std::optional<Prepared> prepare_ahead(const Model& model, const Device& device, 
   if (!declared || !options.dump_folder.empty()) return std::nullopt;
   Graph graph = lower(model, *declared);
   if (graph.open_question) return std::nullopt;
-  return prepare(std::move(graph), limited_target(device, options.target_sm, options.max_shared_bytes),
-                 {options.precision, options.fuse});
+  const Target target = limited_target(device, options.target_sm, options.max_shared_bytes);
+  require_shared_limit_fits(graph, target, {options.precision, options.fuse, options.tactic_filter});
+  return prepare(std::move(graph), target, {options.precision, options.fuse});
 }
 
 Variant::Variant(const Model& model, Assumptions assumed, Services& services, const std::string& label,
@@ -92,6 +92,7 @@ Variant::Variant(const Model& model, Assumptions assumed, Services& services, co
       describe(*this);
       return;
     }
+    require_shared_limit_fits(graph, services.target, services.compile_options());
     prepared = prepare(std::move(graph), services.target, services.compile_options(label + "prepare"));
   }
   graph = std::move(prepared->graph);
@@ -111,7 +112,7 @@ Variant::Variant(const Model& model, Assumptions assumed, Services& services, co
   double weights_ms = 0;
   parallel_for(2, threads, [&](size_t job) {
     if (job == 1) return plans->start(std::max(threads - 1, 1), typical);
-    weights = load_weights(std::move(*prepared), services, weight_threads, label + "recipes");
+    weights = load_weights(std::move(*prepared), graph, services, weight_threads, label + "recipes");
     weights_ms = watch.milliseconds();
   });
   services.logger().log(
@@ -130,6 +131,12 @@ void Variant::bind(std::span<const int64_t> key, int64_t run_number, std::vector
   for (const int id : run_number_symbols) symbols[id] = run_number;
   for (const int id : entropy_symbols) symbols[id] = entropy;
   derive_symbols(graph, start, symbols);
+}
+
+bool Variant::assumes_rightly(std::span<const int64_t> symbols) const {
+  return std::ranges::all_of(start.guards, [&](int number) {
+    return graph.guards[number].question.evaluate(symbols) == graph.guards[number].answer;
+  });
 }
 
 Variants::Variants(const Model& model, Services& services, std::optional<Prepared> first)
@@ -172,6 +179,13 @@ void Variants::tune_waiting_plans() {
     if (variant.plans) variant.plans->tune_waiting_plans();
     lock.lock();
   }
+}
+
+void Variants::apply_weight_budget() {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::vector<Weight>*> sets;
+  for (const auto& variant : variants_) sets.push_back(&variant->weights);
+  kiln::apply_weight_budget(sets, services_);
 }
 
 Variant& Variants::add(const Model& model, const Assumptions& assumptions, std::optional<Prepared> prepared) {

@@ -23,6 +23,8 @@ struct Variant {
 
   // The symbols that are known before anything runs, given the values of `input_symbols`. The others are zero.
   void bind(std::span<const int64_t> key, int64_t run_number, std::vector<int64_t>& symbols) const;
+  // Whether such symbols give the answers that it assumes, as far as they decide them.
+  bool assumes_rightly(std::span<const int64_t> symbols) const;
 
   Assumptions assumptions;
   Graph graph;
@@ -51,6 +53,7 @@ class Variants {
   Variant& likeliest(const Assumptions& assumptions);
 
   void tune_waiting_plans();
+  void apply_weight_budget();
 
  private:
   Variant& add(const Model& model, const Assumptions& assumptions, std::optional<Prepared> prepared = {});

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
+#include <set>
 
 #include "base/error.hpp"
 #include "base/integer.hpp"
 #include "base/parallel.hpp"
+#include "graph/access.hpp"
 #include "runtime/bound_program.hpp"
 #include "runtime/services.hpp"
 
@@ -74,58 +77,167 @@ int64_t bytes_of(const Value& value) {
   return bytes_for(value.type, elements);
 }
 
-// Makes all outputs of the recipes, in one block. A source is on the GPU only while recipes read it.
+// A smaller table may be read many times over, which is slow across the bus.
+constexpr int64_t kLeastTableBytes = 256 << 10;
+
+// Marks the weights that only maps read, and only at positions that depend on data.
+void mark_tables(const Graph& graph, std::span<Weight> weights) {
+  for (Weight& weight : weights) weight.looked_up = weight.bytes >= kLeastTableBytes;
+  const auto rule_out = [&](ValueId id) {
+    if (graph[id].kind == ValueKind::Weight) weights[graph[id].number].looked_up = false;
+  };
+  for (const Node& node : graph.nodes) {
+    std::ranges::for_each(node.inputs, rule_out);
+    const bool is_product =
+        !std::holds_alternative<Map>(node.primitive) && !std::holds_alternative<Reduce>(node.primitive);
+    for (const Expr& expr : expressions_of(node.primitive)) {
+      for (const Expr& load : loads_in(expr)) {
+        if (is_product || position_of(load)) rule_out(load.id());
+      }
+    }
+  }
+}
+
+// Whether each weight belongs in host memory, under the engine's budget.
+std::vector<bool> choose_streamed(std::span<const Weight> weights, Services& services) {
+  const WeightBudget& budget = services.options.weight_budget;
+  if (budget.keeps_everything()) return std::vector<bool>(weights.size());
+  std::vector<WeightUse> uses;
+  std::vector<Weight> loaded;
+  for (const Weight& weight : weights) {
+    uses.push_back({weight.bytes, weight.looked_up});
+    loaded.push_back({.content = weight.content});
+  }
+  // What is on the GPU already needs no room.
+  services.shared->weights.find(loaded, &services);
+  int64_t available = services.allocator.available_bytes();
+  for (const Weight& weight : loaded) available += weight.bytes;
+  std::vector<bool> streamed = choose_resident(uses, budget, available);
+  streamed.flip();
+  return streamed;
+}
+
+// Gives the weights their room: one block for those on the GPU, and one for those on the host.
+void allocate_blocks(std::span<Weight> weights, Services& services, CUstream stream) {
+  for (const bool on_host : {false, true}) {
+    const auto block = std::make_shared<WeightBlock>();
+    for (Weight& weight : weights) {
+      if (weight.on_host != on_host) continue;
+      weight.block = block;
+      weight.bytes = round_up(weight.bytes, kOffsetAlignment);
+      weight.offset = std::exchange(block->bytes, block->bytes + weight.bytes);
+    }
+    if (block.use_count() == 1) continue;
+    // Kernels may read the padding.
+    if (on_host) {
+      block->pinned = allocate_pinned(block->bytes);
+      KILN_CUDA(cuMemHostGetDevicePointer, &block->address, block->pinned.get(), 0);
+      std::memset(block->pinned.get(), 0, block->bytes);
+    } else {
+      block->memory = services.allocator.allocate_weights(block->bytes, stream);
+      block->address = block->memory.get();
+      KILN_CUDA(cuMemsetD8Async, block->address, 0, block->bytes, stream);
+    }
+  }
+}
+
+// Gives a block to each weight that has none: the store's, or else one from `make`, which gets the distinct ones and
+// their numbers.
+void complete(std::span<Weight> weights, Services& services,
+              const std::function<void(std::span<Weight>, std::span<const size_t>)>& make) {
+  services.shared->weights.find(weights, &services);
+  std::map<Fingerprint, size_t> positions;
+  std::vector<Weight> missing;
+  std::vector<size_t> numbers;
+  for (size_t number = 0; number < weights.size(); ++number) {
+    if (weights[number].block || !positions.try_emplace(weights[number].key(), missing.size()).second) continue;
+    missing.push_back(weights[number]);
+    numbers.push_back(number);
+  }
+  if (missing.empty()) return;
+  make(missing, numbers);
+  for (Weight& weight : weights) {
+    if (weight.block) continue;
+    const Weight& made = missing[positions.at(weight.key())];
+    std::tie(weight.block, weight.offset, weight.bytes) = std::tie(made.block, made.offset, made.bytes);
+  }
+  services.shared->memory.trim();
+}
+
+void count_weights(Services& services) {
+  WeightStore& store = services.shared->weights;
+  services.counters.streamed_weight_bytes = store.bytes_used_by(&services, true);
+  services.allocator.count_weights(store.bytes_used_by(&services, false));
+}
+
+// After a failure, the weights are where they were.
+void move_weights(std::vector<Weight>& weights, const std::vector<bool>& streamed, Services& services) {
+  std::vector<Weight> moved = weights;
+  for (size_t number = 0; number < moved.size(); ++number) {
+    if (std::exchange(moved[number].on_host, streamed[number]) != streamed[number]) moved[number].block.reset();
+  }
+  complete(moved, services, [&](std::span<Weight> missing, std::span<const size_t> numbers) {
+    const WorkStream stream(services);
+    allocate_blocks(missing, services, stream.get());
+    for (size_t position = 0; position < missing.size(); ++position) {
+      const Weight& from = weights[numbers[position]];
+      const Weight& to = missing[position];
+      if (to.on_host) {
+        KILN_CUDA(cuMemcpyDtoHAsync, to.host_bytes(), from.address(), from.bytes, stream.get());
+      } else {
+        KILN_CUDA(cuMemcpyHtoDAsync, to.address(), from.host_bytes(), from.bytes, stream.get());
+      }
+    }
+    stream.wait();
+  });
+  weights = std::move(moved);
+}
+
+// Makes all outputs of the recipes; kernels write a streamed one straight to host memory. A source is on the GPU only
+// while recipes read it.
 class WeightMaker {
  public:
-  WeightMaker(const Prepared& prepared, Services& services)
-      : prepared_(prepared), services_(services), stream_(services) {}
+  WeightMaker(const Prepared& prepared, std::span<Weight> weights, Services& services)
+      : prepared_(prepared), services_(services), weights_(weights), stream_(services) {}
 
-  std::vector<Weight> make(int threads, const std::string& label) {
+  void make(int threads, const std::string& label) {
     const Graph& recipes = prepared_.recipes;
     Plan plan = compile_recipes(prepared_, services_.target, services_.compile_options(label));
     KILN_ASSERT(plan.stages.size() <= 1);
-    allocate(plan);
+    for (const Buffer& buffer : plan.buffers) {
+      if (buffer.kind != Buffer::Kind::Output) continue;
+      weights_[buffer.number].bytes = std::max(weights_[buffer.number].bytes, buffer.bytes.constant());
+    }
+    allocate_blocks(weights_, services_, stream_.get());
     std::vector<KernelPtr> kernels;
     parallel_for(2, threads, [&](size_t job) {
-      if (job == 0) return upload_unchanged_sources();
+      if (job == 0) return copy_unchanged_sources();
       kernels = services_.shared->kernels.load(plan.kernels, services_, std::max(threads - 1, 1));
     });
     if (!plan.stages.empty()) run(std::move(plan), std::move(kernels));
     stream_.wait();
     if (fault_ != 0) throw Error(ErrorKind::InvalidArgument, recipes.faults.at(fault_ - 1));
-    return weights_;
   }
 
  private:
-  void allocate(const Plan& plan) {
-    for (const ValueId output : prepared_.recipes.outputs)
-      weights_.push_back({{}, 0, bytes_of(prepared_.recipes[output])});
-    for (const Buffer& buffer : plan.buffers) {
-      if (buffer.kind != Buffer::Kind::Output) continue;
-      weights_[buffer.number].bytes = std::max(weights_[buffer.number].bytes, buffer.bytes.constant());
-    }
-    const auto block = std::make_shared<WeightBlock>();
-    for (Weight& weight : weights_) {
-      weight = {block, block->bytes, round_up(weight.bytes, kOffsetAlignment)};
-      block->bytes += weight.bytes;
-    }
-    block->memory = services_.allocator.allocate_weights(block->bytes, stream_.get());
-    // Kernels may read the padding.
-    KILN_CUDA(cuMemsetD8Async, block->memory.get(), 0, block->bytes, stream_.get());
-  }
-
   void upload(int source, CUdeviceptr address) const {
     const Tensor& tensor = prepared_.sources[source];
     if (tensor.byte_count() > 0)
       KILN_CUDA(cuMemcpyHtoDAsync, address, tensor.data.get(), tensor.byte_count(), stream_.get());
   }
 
-  void upload_unchanged_sources() const {
+  void copy_unchanged_sources() const {
     const ContextScope scope(services_.context());
     const RelaxedCaptureScope relaxed;
     for (size_t number = 0; number < weights_.size(); ++number) {
       const Value& value = prepared_.recipes[prepared_.recipes.outputs[number]];
-      if (value.kind == ValueKind::Input) upload(value.number, weights_[number].address());
+      if (value.kind != ValueKind::Input) continue;
+      const Tensor& source = prepared_.sources[value.number];
+      if (weights_[number].on_host) {
+        std::copy_n(source.data.get(), source.byte_count(), weights_[number].host_bytes());
+      } else {
+        upload(value.number, weights_[number].address());
+      }
     }
   }
 
@@ -166,7 +278,7 @@ class WeightMaker {
 
   const Prepared& prepared_;
   Services& services_;
-  std::vector<Weight> weights_;
+  std::span<Weight> weights_;
   ProgramPtr program_;
   Block temporary_;
   uint32_t fault_ = 0;
@@ -175,39 +287,37 @@ class WeightMaker {
 
 }  // namespace
 
-std::vector<Weight> WeightStore::find(std::span<const Fingerprint> keys, const void* user) {
+void WeightStore::find(std::span<Weight> weights, const void* user) {
   const std::lock_guard lock(mutex_);
   std::erase_if(entries_, [](const auto& entry) { return entry.second.block.expired(); });
   std::map<const WeightBlock*, int64_t> wanted_bytes;
-  std::vector<Fingerprint> distinct(keys.begin(), keys.end());
-  std::ranges::sort(distinct);
-  distinct.erase(std::ranges::unique(distinct).begin(), distinct.end());
-  for (const Fingerprint key : distinct) {
-    for (auto [entry, end] = entries_.equal_range(key); entry != end; ++entry) {
+  std::set<Fingerprint> seen;
+  for (const Weight& weight : weights) {
+    if (!seen.insert(weight.key()).second) continue;
+    for (auto [entry, end] = entries_.equal_range(weight.key()); entry != end; ++entry) {
       wanted_bytes[entry->second.block.lock().get()] += entry->second.bytes;
     }
   }
   const auto& held = blocks_by_user_[user];
-  std::vector<Weight> weights(keys.size());
-  for (size_t number = 0; number < keys.size(); ++number) {
-    for (auto [entry, end] = entries_.equal_range(keys[number]); entry != end && !weights[number].block; ++entry) {
+  for (Weight& weight : weights) {
+    for (auto [entry, end] = entries_.equal_range(weight.key()); entry != end && !weight.block; ++entry) {
       auto block = entry->second.block.lock();
       if (block && (held.contains(block.get()) || 2 * wanted_bytes[block.get()] >= block->bytes)) {
-        weights[number] = {std::move(block), entry->second.offset, entry->second.bytes};
+        weight.block = std::move(block);
+        weight.offset = entry->second.offset;
+        weight.bytes = entry->second.bytes;
       }
     }
   }
-  return weights;
 }
 
-void WeightStore::add(std::span<const Fingerprint> keys, std::span<const Weight> weights, const void* user) {
+void WeightStore::add(std::span<const Weight> weights, const void* user) {
   const std::lock_guard lock(mutex_);
-  for (size_t number = 0; number < keys.size(); ++number) {
-    const Weight& weight = weights[number];
-    blocks_by_user_[user][weight.block.get()] = weight.block->bytes;
-    const auto [first, end] = entries_.equal_range(keys[number]);
+  for (const Weight& weight : weights) {
+    blocks_by_user_[user][weight.block.get()] = {weight.block->bytes, weight.on_host};
+    const auto [first, end] = entries_.equal_range(weight.key());
     if (std::none_of(first, end, [&](const auto& entry) { return entry.second.block.lock() == weight.block; })) {
-      entries_.emplace(keys[number], Entry{weight.block, weight.offset, weight.bytes});
+      entries_.emplace(weight.key(), Entry{weight.block, weight.offset, weight.bytes});
     }
   }
 }
@@ -217,37 +327,54 @@ void WeightStore::forget_user(const void* user) {
   blocks_by_user_.erase(user);
 }
 
-int64_t WeightStore::bytes_used_by(const void* user) {
+int64_t WeightStore::bytes_used_by(const void* user, bool on_host) {
   const std::lock_guard lock(mutex_);
   int64_t total = 0;
-  for (const auto& [block, bytes] : blocks_by_user_[user]) total += bytes;
+  for (const auto& [block, use] : blocks_by_user_[user]) total += use.second == on_host ? use.first : 0;
   return total;
 }
 
-std::vector<Weight> load_weights(Prepared prepared, Services& services, int threads, const std::string& label) {
+std::vector<Weight> load_weights(Prepared prepared, const Graph& graph, Services& services, int threads,
+                                 const std::string& label) {
   const ContextScope scope(services.context());
   const RelaxedCaptureScope relaxed;
-  WeightStore& store = services.shared->weights;
   const std::vector<Fingerprint> keys = weight_keys(prepared, services, threads);
-  std::vector<Weight> weights = store.find(keys, &services);
-
   const std::vector<ValueId> outputs = std::exchange(prepared.recipes.outputs, {});
-  std::map<Fingerprint, size_t> missing;
-  for (size_t number = 0; number < keys.size(); ++number) {
-    if (!weights[number].block && missing.try_emplace(keys[number], missing.size()).second) {
-      prepared.recipes.outputs.push_back(outputs[number]);
-    }
-  }
-  if (!missing.empty()) {
-    const std::vector<Weight> made = WeightMaker(prepared, services).make(threads, label);
-    for (size_t number = 0; number < keys.size(); ++number) {
-      if (!weights[number].block) weights[number] = made[missing.at(keys[number])];
-    }
-    services.shared->memory.trim();
-  }
-  store.add(keys, weights, &services);
-  services.allocator.count_weights(store.bytes_used_by(&services));
+  std::vector<Weight> weights;
+  for (size_t number = 0; number < keys.size(); ++number)
+    weights.push_back(
+        {.bytes = round_up(bytes_of(prepared.recipes[outputs[number]]), kOffsetAlignment), .content = keys[number]});
+  mark_tables(graph, weights);
+  const std::vector<bool> streamed = choose_streamed(weights, services);
+  for (size_t number = 0; number < weights.size(); ++number) weights[number].on_host = streamed[number];
+
+  complete(weights, services, [&](std::span<Weight> missing, std::span<const size_t> numbers) {
+    for (const size_t number : numbers) prepared.recipes.outputs.push_back(outputs[number]);
+    WeightMaker(prepared, missing, services).make(threads, label);
+  });
+  services.shared->weights.add(weights, &services);
+  count_weights(services);
   return weights;
+}
+
+// The weights go by way of the host, so that the GPU never holds both the old ones and the new.
+void apply_weight_budget(std::span<std::vector<Weight>* const> sets, Services& services) {
+  std::vector<std::vector<bool>> wanted;
+  bool differs = false;
+  for (const std::vector<Weight>* weights : sets) {
+    const std::vector<bool>& streamed = wanted.emplace_back(choose_streamed(*weights, services));
+    differs = differs || !std::ranges::equal(*weights, streamed, {}, &Weight::on_host);
+  }
+  if (!differs) return;
+  const auto move = [&](size_t set, const std::vector<bool>& streamed) {
+    move_weights(*sets[set], streamed, services);
+    services.shared->weights.forget_user(&services);
+    for (const std::vector<Weight>* weights : sets) services.shared->weights.add(*weights, &services);
+    services.shared->memory.trim();
+    count_weights(services);
+  };
+  for (size_t set = 0; set < sets.size(); ++set) move(set, std::vector<bool>(sets[set]->size(), true));
+  for (size_t set = 0; set < sets.size(); ++set) move(set, wanted[set]);
 }
 
 }  // namespace kiln

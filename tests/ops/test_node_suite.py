@@ -32,14 +32,15 @@ def outputs_in_fp32(case):
     return cpu_session(model).run(None, feeds)
 
 
+@pytest.mark.parametrize("shared_memory", ["0", pytest.param("32K", marks=pytest.mark.full)])
 @pytest.mark.parametrize("name", sorted(cases()))
-def test_node(name):
+def test_node(name, shared_memory):
     case = cases()[name]
     if is_listed(name, DECLINED):
         with pytest.raises(Exception, match="fallback to CPU EP has been explicitly disabled"):
             kiln_session(case.model)
         return
-    outputs = run(kiln_session(case.model, kiln_precision="strict"), case.feeds)
+    outputs = run(kiln_session(case.model, kiln_precision="strict", nv_max_shared_mem_size=shared_memory), case.feeds)
     if is_listed(name, ROUNDED_DIFFERENTLY):
         assert_outputs_close(outputs, outputs_in_fp32(case))
     else:

@@ -90,8 +90,8 @@ def test_asking_for_a_compiled_model_is_a_clear_error(tmp_path):
 
 
 def test_an_ignored_option_warns(capfd):
-    kiln_session(affine_model(), nv_weight_streaming_budget="50%")
-    assert "nv_weight_streaming_budget is ignored" in capfd.readouterr().err
+    kiln_session(affine_model(), nv_profile_opt_shapes="x=3")
+    assert "it is ignored" in capfd.readouterr().err
 
 
 @pytest.mark.needs_sm(80)

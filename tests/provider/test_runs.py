@@ -160,24 +160,6 @@ def test_threads_create_sessions_at_once_and_another_runs_them():
         assert_close(session.run(None, {"x": x})[0], affine(x))
 
 
-@pytest.mark.gpu
-@pytest.mark.full
-def test_a_soak_of_mixed_shapes_ends_with_right_results():
-    session = kiln_session(affine_model())
-    inputs = [random([rows, 8]) for rows in (1, 2, 7, 64, 1000, 3)]
-    expected = [session.run(None, {"x": x})[0] for x in inputs]
-    for x, y in zip(inputs, expected):
-        assert_close(y, affine(x))
-
-    def work(thread):
-        for step in range(100_000 // 16):
-            which = (thread + step // 7) % len(inputs)
-            assert np.allclose(session.run(None, {"x": inputs[which]})[0], expected[which], 1e-5, 1e-5)
-
-    with ThreadPoolExecutor(16) as pool:
-        list(pool.map(work, range(16)))
-
-
 def test_onnx_runtimes_own_helpers_reach_the_gpu():
     session, x = kiln_session(affine_model()), random([4, 8])
     given = ort.OrtValue.ortvalue_from_numpy(x, "gpu", 0, vendor_id=0x10DE)

@@ -1,7 +1,6 @@
 """The app's own streams and contexts."""
 
 import ctypes
-import gc
 
 import numpy as np
 import pytest
@@ -19,19 +18,7 @@ from support import (
     run_bound,
     to_device,
 )
-from support.examples import affine, affine_model, bind, without_waiting
-
-
-@pytest.fixture
-def streams():
-    with cuda.primary_context(), cuda.streams(5) as handles:
-        yield handles
-        gc.collect()
-
-
-def aux_options(handles):
-    array = (ctypes.c_void_p * len(handles))(*handles)
-    return array, {"user_aux_stream_array": ctypes.addressof(array), "nv_length_aux_stream_array": len(handles)}
+from support.examples import affine, affine_model, aux_options, bind, without_waiting
 
 
 def write_on(stream, array, value):
@@ -80,6 +67,15 @@ def test_a_run_that_is_told_not_to_wait_does_not(streams):
     assert cuda.calls("cuStreamSynchronize") == cuda.calls("cuEventSynchronize") == 0
     cuda.synchronize(streams[0])
     assert cuda.launches(streams[0]) == cuda.launches() == 4
+
+
+@pytest.mark.parametrize(("priority", "is_high"), [("high", True), ("normal", False)])
+def test_a_session_can_make_its_streams_urgent(priority, is_high):
+    session, x = kiln_session(affine_model(), kiln_stream_priority=priority), random([3, 8])
+    if is_simulated():
+        cuda.reset_counts()
+    assert_close(session.run(None, {"x": x})[0], affine(x))
+    assert not is_simulated() or (cuda.calls("cuCtxGetStreamPriorityRange") > 0) == is_high
 
 
 def test_a_tensor_dropped_during_a_run_is_not_reused_under_it():

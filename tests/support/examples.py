@@ -1,5 +1,7 @@
 """Tiny models for tests that are about everything but the arithmetic."""
 
+import ctypes
+
 import numpy as np
 import onnxruntime as ort
 
@@ -29,6 +31,11 @@ def bind(session, x, y):
     binding.bind_ortvalue_input("x", x)
     binding.bind_ortvalue_output("y", y)
     return binding
+
+
+def aux_options(handles):
+    array = (ctypes.c_void_p * len(handles))(*handles)
+    return array, {"user_aux_stream_array": ctypes.addressof(array), "nv_length_aux_stream_array": len(handles)}
 
 
 def run_options(entries):

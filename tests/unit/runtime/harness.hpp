@@ -70,6 +70,7 @@ class Caller : public OutputAllocator {
   void upload(const std::vector<Tensor>& inputs);
   void queue(Engine& engine) { engine.run(inputs_, *this, stream()); }
   std::vector<Tensor> download();
+  std::span<const RunInput> inputs() const { return inputs_; }
 
   void check(Engine& engine, const Network& network, int64_t rows, unsigned seed = 0);
   RunOutput allocate(int output, DType type, std::span<const int64_t> shape) override;

@@ -4,6 +4,7 @@
 
 #include "base/stopwatch.hpp"
 #include "runtime/harness.hpp"
+#include "runtime/services.hpp"
 
 namespace kiln::testing {
 namespace {
@@ -80,6 +81,21 @@ TEST_F(Sharing, ARunBeyondALimitFailsAndASmallerOneWorks) {
 
   options.memory_budget_bytes = 100;
   EXPECT_THAT(error_of(ErrorKind::OutOfMemory, [&] { make(network.model); }), HasSubstr("budget of 100"));
+}
+
+TEST_F(Sharing, StaysWithinWhatTheSystemAllowsUnlessGivenABudget) {
+  Engine engine = make(network.model);
+  Engine idle = make(network.model);
+  const std::shared_ptr<SharedState> shared = SharedState::of(context);
+  caller.check(idle, network, 50);
+  shared->memory.system_allowance = [&] { return 12000 - idle.statistics().scratch_bytes; };
+  caller.check(engine, network, 50);
+  EXPECT_EQ(idle.statistics().scratch_bytes, 0);
+  EXPECT_THAT(error_of(ErrorKind::OutOfMemory, [&] { caller.check(engine, network, 200); }),
+              AllOf(HasSubstr("out of memory"), HasSubstr("12000 free of the video memory that the system allows")));
+  caller.check(engine, network, 4);
+  engine.set_memory_budget(1 << 20);
+  caller.check(engine, network, 200);
 }
 
 TEST_F(Sharing, OtherEnginesGiveMemoryBackBeforeARunFails) {
@@ -165,9 +181,13 @@ TEST_F(Sharing, ARunIsRecordedWhileTheAppCapturesItsStream) {
   expect_close(caller.download()[0], network.reference(x));
 }
 
+class Failing : public Sharing, public ::testing::WithParamInterface<double> {};
+INSTANTIATE_TEST_SUITE_P(ResidentWeights, Failing, ::testing::Values(1.0, 0.0));
+
 // Calls that freeing needs are left out: nothing can be done when they fail.
-TEST_F(Sharing, FailingEachDriverCallInTurnLeaksNothing) {
+TEST_P(Failing, EachDriverCallInTurnLeaksNothing) {
   NEEDS_SIMULATOR();
+  options.weight_budget.share = GetParam();
   options.compile_threads = 1;
   options.persistent_scratch = true;
   const Tensor x = random_tensor({2, Network::kWidth}, 0);

@@ -1,0 +1,129 @@
+#include "cuda/graphics_context.hpp"
+
+#include <algorithm>
+
+#include "base/error.hpp"
+#include "cuda/adapter.hpp"
+#include "cuda/handles.hpp"
+
+namespace kiln {
+namespace {
+
+const std::vector<Device>& usable_devices() {
+  if (devices().usable.empty()) throw Error(ErrorKind::Driver, devices().why_none);
+  return devices().usable;
+}
+
+GraphicsSupport support_of(const Device& device, GraphicsApi api) {
+  const auto attribute =
+      api == GraphicsApi::D3D12 ? CU_DEVICE_ATTRIBUTE_D3D12_CIG_SUPPORTED : CU_DEVICE_ATTRIBUTE_VULKAN_CIG_SUPPORTED;
+  return {device.compute_capability, driver().version,
+          device.luid ? has_hardware_scheduling(*device.luid) : std::nullopt,
+          driver().cuCtxCreate_v4 && optional_attribute(device.handle, attribute) != 0};
+}
+
+// Gives null and the reason if the driver makes none.
+std::shared_ptr<GpuContext> create_cig(const Device& device, const GraphicsQueue& queue, std::string& reason) {
+  CUctxCigParam shared{queue.api == GraphicsApi::D3D12 ? CIG_DATA_TYPE_D3D12_COMMAND_QUEUE : CIG_DATA_TYPE_NV_BLOB,
+                       queue.data};
+  CUctxCreateParams parameters{.cigParams = &shared};
+  CUcontext handle = nullptr;
+  const CUresult result = driver().cuCtxCreate_v4(&handle, &parameters, 0, device.handle);
+  if (result == CUDA_ERROR_INVALID_VALUE) {
+    fail(ErrorKind::InvalidArgument, "the driver does not know the queue as one of {}: it may be another adapter's",
+         device.name);
+  }
+  if (result != CUDA_SUCCESS) {
+    reason = format("the driver made no such context ({})", describe(result));
+    return nullptr;
+  }
+  CUcontext popped = nullptr;
+  driver().cuCtxPopCurrent(&popped);
+  std::shared_ptr<GpuContext> context = GpuContext::take(device, handle);
+  if (context->is_cig()) return context;
+  reason = "the driver made a context that is not joined to the queue";
+  return nullptr;
+}
+
+}  // namespace
+
+int graphics_shared_bytes(int compute_capability, bool high_priority_queue) {
+  if (compute_capability < 80) return 0;
+  return (compute_capability >= 100 && high_priority_queue ? 84 : 48) * 1024;
+}
+
+const Device& device_of_d3d12_queue(void* queue) {
+  const std::vector<Device>& usable = usable_devices();
+  if (!queue) fail(ErrorKind::InvalidArgument, "the D3D12 command queue is null");
+  if (!usable.front().luid) fail(ErrorKind::Unsupported, "a D3D12 queue can be shared only on Windows");
+  const uint64_t luid = adapter_of_queue(queue);
+  const auto found = std::ranges::find(usable, std::optional(luid), &Device::luid);
+  if (found != usable.end()) return *found;
+  fail(ErrorKind::InvalidArgument, "the D3D12 command queue is on another adapter (LUID {:#x}) than Kiln's GPUs: {}",
+       luid, join(usable, ", ", [](const Device& device) { return device.name; }));
+}
+
+const Device& device_with_uuid(const Uuid& uuid) {
+  const std::vector<Device>& usable = usable_devices();
+  const auto found = std::ranges::find(usable, uuid, &Device::uuid);
+  if (found != usable.end()) return *found;
+  fail(ErrorKind::InvalidArgument, "the Vulkan device is another adapter (UUID {}) than Kiln's GPUs: {}",
+       join(uuid, "", [](uint8_t byte) { return format("{:02x}", byte); }),
+       join(usable, ", ", [](const Device& device) { return device.name; }));
+}
+
+std::string why_no_cig(const GraphicsSupport& support, const GraphicsQueue& queue) {
+  const bool is_d3d12 = queue.api == GraphicsApi::D3D12;
+  if (graphics_shared_bytes(support.compute_capability, false) == 0) {
+    return format("it needs compute capability 8.0 or newer, and this GPU has {}.{} (Turing)",
+                  support.compute_capability / 10, support.compute_capability % 10);
+  }
+  if (support.driver_version < kFirstCigVersion) {
+    return format("the driver is too old: it supports CUDA {}.{}, and 12.6 is needed", support.driver_version / 1000,
+                  support.driver_version % 1000 / 10);
+  }
+  if (support.hardware_scheduling == false) {
+    return "hardware-accelerated GPU scheduling is turned off in the graphics settings of Windows";
+  }
+  if (!support.reported_by_driver) {
+    return format("the driver does not offer it for {} on this GPU{}", is_d3d12 ? "D3D12" : "Vulkan",
+                  is_d3d12 && !support.hardware_scheduling ? "; is hardware-accelerated GPU scheduling on?" : "");
+  }
+  if (queue.data) return {};
+  return is_d3d12 ? "the D3D12 command queue is null" : "the data of a Vulkan external compute queue is null";
+}
+
+GraphicsContext::GraphicsContext(const Device& device, const GraphicsQueue& queue, bool required) {
+  if (queue.api == GraphicsApi::D3D12 && queue.data) {
+    const Device& own = device_of_d3d12_queue(queue.data);
+    if (own.ordinal != device.ordinal) {
+      fail(ErrorKind::InvalidArgument, "the D3D12 command queue is on another adapter: GPU {}, not GPU {}", own.ordinal,
+           device.ordinal);
+    }
+  }
+  why_ordinary_ = why_no_cig(support_of(device, queue.api), queue);
+  if (why_ordinary_.empty()) context_ = create_cig(device, queue, why_ordinary_);
+  if (!context_ && !required) context_ = GpuContext::bind(device);
+  take_over(required);
+}
+
+GraphicsContext::GraphicsContext(CUcontext handle, bool required) {
+  const std::vector<Device>& usable = usable_devices();
+  if (!handle) fail(ErrorKind::InvalidArgument, "the CUDA context is null");
+  const auto device = std::ranges::find(usable, device_of(handle), &Device::handle);
+  if (device == usable.end()) fail(ErrorKind::InvalidArgument, "the CUDA context is on a GPU that Kiln cannot use");
+  context_ = GpuContext::adopt(*device, handle);
+  if (!context_->is_cig()) why_ordinary_ = "the app's context was not made from a graphics queue";
+  take_over(required);
+}
+
+void GraphicsContext::take_over(bool required) {
+  if (!why_ordinary_.empty()) why_ordinary_ = "CUDA in Graphics is unavailable: " + why_ordinary_;
+  if (required && !why_ordinary_.empty()) throw Error(ErrorKind::Unsupported, why_ordinary_);
+  if (!GpuContext::prefer(context_))
+    fail(ErrorKind::InvalidArgument, "GPU {} already has a graphics context", context_->device().ordinal);
+}
+
+GraphicsContext::~GraphicsContext() { GpuContext::stop_preferring(context_->device()); }
+
+}  // namespace kiln
