@@ -18,6 +18,7 @@ from bench.measure import Array, Launch, Result, median_milliseconds, relative_e
 from bench.options import ROOT, Variant
 
 _NVIDIA = 0x10DE
+_FLOAT8E4M3FN = 17
 _PROFILED_RUNS = 3
 
 
@@ -54,11 +55,21 @@ class BoundSession:
             place = partial(ort.OrtValue.ortvalue_from_numpy, device_type="gpu", device_id=device_id, vendor_id=_NVIDIA)
         self.creation_s = time.perf_counter() - start
 
+        def place_input(array: Array, onnx_type: str) -> ort.OrtValue:
+            if onnx_type != "tensor(float8e4m3fn)":
+                return place(array)
+            codes = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, _FLOAT8E4M3FN)  # NumPy has them as bytes.
+            if on_cpu:
+                return codes
+            value = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, _FLOAT8E4M3FN, "gpu", device_id, _NVIDIA)
+            ort.copy_tensors([codes], [value])
+            return value
+
         (output,) = session.get_outputs()
         self._expected = data["expected"]
         dtype = np.float16 if output.type == "tensor(float16)" else np.float32
         self._poison = np.full(self._expected.shape, np.nan, dtype)
-        self._inputs = {value.name: place(data[value.name]) for value in session.get_inputs()}
+        self._inputs = {value.name: place_input(data[value.name], value.type) for value in session.get_inputs()}
         self._output = place(self._poison.copy())
         binding = session.io_binding()
         for name, value in self._inputs.items():

@@ -76,7 +76,7 @@ class Report:
         for name, row in self._results.items():
             rows.append([name])
             for result in map(row.__getitem__, self._columns):
-                untimed = "FAILED" if result.failure else "simulated"
+                untimed = "FAILED" if result.failure else "-" if result.error is None else "simulated"
                 cell = untimed if result.milliseconds is None else f"{result.milliseconds:.4f}"
                 rows[-1] += [cell, _number(result.error, ".4f"), note(name, result)]
 

@@ -26,6 +26,17 @@ KILN_API const char* kiln_unavailable_reason(void);
 /* Every provider option, as Markdown tables. */
 KILN_API const char* kiln_options_reference(void);
 
+/* Where ONNX Runtime gets the output types of `trt` operators from. It refuses a file that leaves out a type that is to
+ * be declared, or declares another than one that is inferred. */
+typedef enum KilnTrtTypes {
+  KILN_TRT_TYPES_USUAL,    /* declared where Model Optimizer declares them, and inferred elsewhere */
+  KILN_TRT_TYPES_INFERRED, /* for a file that declares none */
+  KILN_TRT_TYPES_DECLARED  /* for a file that declares all, even wrongly */
+} KilnTrtTypes;
+
+/* Holds for the ONNX Runtime sessions that the calling thread creates from now on. */
+KILN_API void kiln_set_trt_types(KilnTrtTypes types);
+
 /* The functions below act on the live sessions whose provider option `kiln_tag` equals `tag`, or on all of them if
  * `tag` is NULL. */
 

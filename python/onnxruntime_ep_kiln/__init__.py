@@ -101,7 +101,7 @@ def create_session(
         options.setdefault("kiln_deterministic", "1")
     tag = options.setdefault("kiln_tag", f"python-{next(_session_numbers)}")
     session_options.add_provider_for_devices([device], options)
-    session = onnxruntime.InferenceSession(model, session_options, enable_fallback=0)
+    session = _open(model, session_options)
     _tags[session] = tag
     return session
 
@@ -145,6 +145,27 @@ def _library() -> ctypes.CDLL:
     library.kiln_wait_until_settled.argtypes = [ctypes.c_char_p, ctypes.c_int64]
     library.kiln_trim.argtypes = [ctypes.c_char_p]
     return library
+
+
+def _open(
+    model: str | bytes | os.PathLike[str], session_options: onnxruntime.SessionOptions
+) -> onnxruntime.InferenceSession:
+    """No one way to type the outputs of `trt` operators suits all files, so this tries each of KilnTrtTypes."""
+    import onnxruntime
+
+    errors = []
+    try:
+        for trt_types in range(3):
+            _library().kiln_set_trt_types(trt_types)
+            try:
+                return onnxruntime.InferenceSession(model, session_options, enable_fallback=0)
+            except Exception as error:  # ONNX Runtime's errors share no other base.
+                if not any(words in str(error) for words in ("type inference failed", "Type Error", "TypeInference")):
+                    raise
+                errors.append(error)
+        raise errors[0]
+    finally:
+        _library().kiln_set_trt_types(0)
 
 
 def _raise_if(failed: bool) -> None:

@@ -179,7 +179,7 @@ class NodeRunner {
       const int64_t row = state_.axes[1 + side];
       const Tensor& scales = input(2 + side);
       return element_of(input(side), row * depth + k).real *
-             element_of(scales, row * scales.shape[1] + k / matmul.block).real;
+             std::fabs(element_of(scales, row * scales.shape[1] + k / matmul.block).real);
     };
     fill([&] {
       Scalar sum{DType::F64};

@@ -37,7 +37,7 @@ struct MatMul {
 };
 
 // inputs: codes [rows, depth] and [columns, depth], then their scales [rows, depth / block] and [columns, depth /
-// block]. out[0, row, column] = sum over the depth of both codes times both scales. A pass makes these.
+// block]. out[0, row, column] = sum over the depth of both codes times both scales' magnitudes. A pass makes these.
 struct ScaledMatMul {
   int block;
 };

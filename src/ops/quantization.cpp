@@ -123,6 +123,23 @@ Expr centered(const Expr& x, const Expr& zero_point) {
   return is_float(x.type()) ? x - real(zero_point) : cast(x, DType::I32) - cast(zero_point, DType::I32);
 }
 
+Expr restored(const Expr& codes, const Expr& zero_point, const Expr& scale) {
+  return real(centered(codes, zero_point)) * real(scale);
+}
+
+// Quantising undoes dequantising with the same parameters. ONNX Runtime puts such pairs around every reshape.
+Expr codes_behind(const Graph& graph, Expr x, DType type, const Expr& scale, const Expr& zero_point) {
+  if (bits_of(type) > 8 || (is_float(type) && SmallFloat::of(type).has_infinity)) return {};
+  while (const Map* map = is_view(x) ? graph.producer_as<Map>(x.id()) : nullptr) {
+    if (x.storage_type() != scale.storage_type()) return {};
+    x = map->body.at(*position_of(x));
+  }
+  for (const Expr& codes : loads_in(x)) {
+    if (codes.storage_type() == type && x == restored(codes, zero_point, scale)) return codes;
+  }
+  return {};
+}
+
 DType type_or(const Context& c, int input, DType fallback) {
   return c.has_input(input) ? c.input(input).type : fallback;
 }
@@ -145,13 +162,17 @@ Spread spread_by_attributes(Context& c, const Shape& shape) {
 
 Operand quantize(Context& c, const Operand& x, const Operand& scale, const Operand& zero_point, const Spread& spread,
                  DType type) {
+  const Parameter zeros = zero_parameter(c, zero_point, spread);
+  const Index axes = axes_of(x.shape);
+  if (const Expr codes = codes_behind(c.graph(), x.load(axes), type, spread(scale)(axes), zeros(axes)))
+    return c.map(type, x.shape, [&](const Index&) { return codes; });
+
   const DType precision = c.type("precision", DType::F32);
   // What has been computed is no more exact than a product with the reciprocal, which is far cheaper than a division.
   const bool is_exact = stored_source(c.graph(), x.id) != nullptr || precision != DType::F32;
   const Parameter scales = spread(is_exact ? scale : c.map(DType::F32, scale.shape, [&](const Index& i) {
-    return constant(DType::F32, 1) / real(scale(i));
+    return constant(DType::F32, 1) / real(scale.load(i));
   }));
-  const Parameter zeros = zero_parameter(c, zero_point, spread);
   return c.map(type, x.shape, [&](const Index& i) {
     const Expr ratio = is_exact ? real(cast(cast(x(i), precision) / cast(scales(i), precision), precision))
                                 : real(cast(x(i), x.type)) * scales(i);
@@ -164,7 +185,7 @@ Operand dequantize(Context& c, const Operand& x, const Operand& scale, const Ope
   if (!is_float(type) || is_small_float(type)) c.reject("the result cannot be of type {}", type);
   const Parameter scales = spread(scale);
   const Parameter zeros = zero_parameter(c, zero_point, spread);
-  return c.map(type, x.shape, [&](const Index& i) { return real(centered(x(i), zeros(i))) * real(scales(i)); });
+  return c.map(type, x.shape, [&](const Index& i) { return restored(x(i), zeros(i), scales(i)); });
 }
 
 namespace {

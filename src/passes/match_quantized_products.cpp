@@ -217,7 +217,8 @@ class ProductMatcher {
   }
 
   void match_blocks(Dequantized a, Dequantized b, const Dim& depth) {
-    if (!target_.block_scaled_mma || is_strict_ || type_ != DType::F32 || a.type != b.type) return;
+    // Warpgroups multiply dequantised operands faster than single warps multiply these.
+    if (!target_.fp8_mma || target_.warpgroup_mma || is_strict_ || type_ != DType::F32 || a.type != b.type) return;
     if (a.type != DType::F4E2M1 && a.type != DType::F8E4M3) return;
     const BlockFormat format =
         a.type == DType::F4E2M1 ? BlockFormat{DType::F8E4M3, 16} : BlockFormat{DType::F8E8M0, 32};

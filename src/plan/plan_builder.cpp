@@ -42,6 +42,9 @@ std::vector<Tactic> ranked(std::vector<Tactic> tactics) {
   for (Tactic& tactic : tactics) tactic.cycles *= 1 + 0.2 * seen[tactic.family]++;
   std::stable_sort(tactics.begin(), tactics.end(),
                    [](const Tactic& a, const Tactic& b) { return a.cycles < b.cycles; });
+  // The first runs unchecked, and is what the tuner checks the others against.
+  const auto proven = std::ranges::find(tactics, false, &Tactic::is_unproven);
+  if (proven != tactics.end()) std::rotate(tactics.begin(), proven, proven + 1);
   return tactics;
 }
 

@@ -8,6 +8,7 @@
 #include "provider/interop.hpp"
 #include "provider/provider.hpp"
 #include "provider/sync_stream.hpp"
+#include "provider/trt_domain.hpp"
 
 namespace kiln::provider {
 namespace {
@@ -62,6 +63,7 @@ class Factory : public OrtEpFactory {
 
   std::string name_;
   const OrtLogger* logger_;
+  TrtDomain trt_domain_{name_};
   std::vector<OrtOwned<OrtHardwareDevice>> advertised_;
   std::vector<OrtOwned<OrtMemoryInfo>> memory_infos_;
   std::mutex mutex_;
@@ -105,6 +107,10 @@ Factory::Factory(std::string name, const OrtLogger* logger) : OrtEpFactory{}, na
   ReleaseAllocator = [](OrtEpFactory*, OrtAllocator* allocator) noexcept { delete static_cast<Allocator*>(allocator); };
   CreateDataTransfer = [](OrtEpFactory*, OrtDataTransferImpl** out) noexcept {
     return guarded([&] { *out = make_data_transfer(); });
+  };
+  GetNumCustomOpDomains = [](OrtEpFactory*, size_t* count) noexcept { return guarded([&] { *count = 1; }); };
+  GetCustomOpDomains = [](OrtEpFactory* self, OrtCustomOpDomain** domains, size_t count) noexcept {
+    return guarded([&] { std::fill_n(domains, count, static_cast<Factory*>(self)->trt_domain_.get()); });
   };
   IsStreamAware = [](const OrtEpFactory*) noexcept { return true; };
   CreateSyncStreamForDevice = [](OrtEpFactory*, const OrtMemoryDevice* memory, const OrtKeyValuePairs* options,

@@ -36,8 +36,10 @@ class KernelOutputs : public OutputAllocator {
       throw Error(ErrorKind::InvalidArgument, error.what());  // it is bound with another shape
     }
     const TensorView view = view_of(value);
-    if (view.type != type)
-      fail(ErrorKind::Internal, "output {} is {}, but the model declares {}", output, type, view.type);
+    // Files with `trt` operators declare 8-bit floats as bytes.
+    if (view.type != type &&
+        !(is_small_float(type) && bits_of(type) == 8 && is_integer(view.type) && bits_of(view.type) == 8))
+      fail(ErrorKind::InvalidArgument, "output {} is {}, but the model declares {}", output, type, view.type);
     require_allocated(view);
     addresses_.push_back(view.data);
     return {view.data, place_of(value) != Place::Device};

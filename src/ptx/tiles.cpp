@@ -50,4 +50,9 @@ void ChunkCopies::wait(int unfinished) {
   held_.clear();
 }
 
+void copy_word_async(const Address& to, const Address& from, const Value& wanted, const Value& inside) {
+  emit(format("cp.async.ca.shared.global {}, {}, 4, {}", to.text(), from.text(), to_register(select(inside, 4, 0))),
+       wanted);
+}
+
 }  // namespace kiln::ptx

@@ -47,4 +47,7 @@ class ChunkCopies {
   std::vector<Held> held_;
 };
 
+// Four bytes, in the group that a ChunkCopies commits next. Only where the GPU has asynchronous copies.
+void copy_word_async(const Address& to, const Address& from, const Value& wanted, const Value& inside);
+
 }  // namespace kiln::ptx

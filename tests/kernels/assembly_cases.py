@@ -1,6 +1,8 @@
 """Dumps the PTX of every kernel family for the GPU that this process sees, without running any of it."""
 
+import ml_dtypes as ml
 import numpy as np
+from onnx import TensorProto
 
 from support import Graph, kiln_session, random, single_node
 
@@ -24,6 +26,33 @@ def attention(dtype, shape):
     g = Graph()
     q, k, v = (g.input(name, dtype, shape) for name in "qkv")
     return g.model(g.MatMul(g.Softmax(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), axis=-1), v))
+
+
+def quantized_linear(dtype):
+    g = Graph()
+    scale, zero = np.float16(0.1), np.zeros([], dtype)
+    x = g.DequantizeLinear(g.input("x", dtype, [4096, 512]), scale, zero)
+    y = g.MatMul(x, g.DequantizeLinear(np.ones([512, 1024], dtype), random([1024], np.float16), axis=1))
+    return g.model(g.QuantizeLinear(g.Gelu(g.Add(y, random([1024], np.float16))), scale, zero))
+
+
+def block_scaled_product(dtype, scale_type, block):
+    g = Graph(24)
+
+    def operand(name):
+        scales = g.Cast(g.input(f"{name}_scales", scale_type, [2048, 512 // block]), to=TensorProto.FLOAT16)
+        return g.DequantizeLinear(g.input(name, dtype, [2048, 512]), scales, axis=1, block_size=block)
+
+    return g.model(g.Gemm(operand("a"), operand("b"), transB=1))
+
+
+def dump_quantized(folder):
+    options = {"kiln_dump_dir": folder, "kiln_specialize": "eager", "kiln_tuning": 0, "optimize": False}
+    for dtype in (np.int8, ml.float8_e4m3fn):
+        kiln_session(quantized_linear(dtype), **options)
+    for formats in [(ml.float4_e2m1fn, ml.float8_e4m3fn, 16), (ml.float8_e4m3fn, ml.float8_e8m0fnu, 32)]:
+        for tactic in ("expanded", "block_scaled"):
+            kiln_session(block_scaled_product(*formats), kiln_tactic_filter=tactic, **options)
 
 
 def other_families():
@@ -56,5 +85,6 @@ def dump(folder, full):
                 kiln_session(model, kiln_dump_dir=folder, kiln_specialize=mode, kiln_tuning=0)
     half_sums = {"kiln_precision": "fp16_accumulate", "kiln_tactic_filter": "sums=fp16", "kiln_specialize": "none"}
     kiln_session(linear(np.float16, 4096, 1024, 512), kiln_dump_dir=folder, **half_sums)
+    dump_quantized(folder)
     for model in other_families():
         kiln_session(model, kiln_dump_dir=folder, kiln_specialize="none")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from operator_checks import check_node, floats, run_node
 
-from support import Graph, check, is_simulated, kiln_session, random, single_node
+from support import Graph, check, is_simulated, random, single_node
 
 
 @pytest.mark.gpu

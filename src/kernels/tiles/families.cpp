@@ -17,6 +17,8 @@ bool has_wgmma(const StepContext& context) {
 }  // namespace
 
 std::vector<Tactic> matmul_tactics(const Group& group, const StepContext& context) {
+  if (std::holds_alternative<ScaledMatMul>(context.graph().nodes[group.anchor].primitive))
+    return scaled_matmul_tactics(group, context);
   std::vector<Tactic> tactics = mma_matmul_tactics(group, context);
   if (has_wgmma(context)) {
     append(tactics, wgmma_matmul_tactics(group, context));

@@ -11,6 +11,8 @@ namespace kiln {
 std::vector<Tactic> mma_matmul_tactics(const Group& group, const StepContext& context);
 std::vector<Tactic> mma_attention_tactics(const Group& group, const StepContext& context);
 
+std::vector<Tactic> scaled_matmul_tactics(const Group& group, const StepContext& context);  // for ScaledMatMul alone
+
 std::vector<Tactic> wgmma_matmul_tactics(const Group& group, const StepContext& context);
 std::vector<Tactic> wgmma_halo_tactics(const Group& group, const StepContext& context);
 std::vector<Tactic> wgmma_attention_tactics(const Group& group, const StepContext& context);

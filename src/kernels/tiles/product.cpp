@@ -27,6 +27,13 @@ Product::Product(const Group& group, const Graph& graph)
     return;
   }
   const Value& input = graph[node.inputs[0]];
+  if (std::holds_alternative<ScaledMatMul>(node.primitive)) {
+    depth = bytes_for(input.type, input.shape[1]);
+    type = DType::U8;
+    left = {node.inputs[0], axes[kRowAxis] * depth};
+    right = {node.inputs[1], axes[kColumnAxis] * depth};
+    return;
+  }
   const Shape& weights = graph[node.inputs[1]].shape;
   window = Window{without_channels(graph[node.outputs[0]].shape),
                   without_channels(input.shape),

@@ -18,7 +18,8 @@ struct Window {
   Conv conv;
 };
 
-// A MatMul or a Conv as a batch of products of two matrices whose rows run along the depth.
+// A MatMul or a Conv as a batch of products of two matrices whose rows run along the depth. The codes of
+// a ScaledMatMul count as bytes.
 struct Product {
   struct Operand {
     ValueId value;

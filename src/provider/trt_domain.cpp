@@ -1,0 +1,120 @@
+// ONNX Runtime needs a type for each output, and refuses a file that declares another than the one it is told.
+// Exporters declare the outputs of some operators, often wrongly, and leave those of others out.
+#include "provider/trt_domain.hpp"
+
+#include <utility>
+
+#include "kiln/kiln.h"
+
+namespace kiln::provider {
+namespace {
+
+// The type of the scale, or of the only input. Such an operator has one declaration for each type of float.
+constexpr auto kFromScale = static_cast<DType>(255);
+
+struct Row {
+  const char* name;
+  bool is_usually_declared;
+  std::array<DType, 2> outputs;  // none if only an attribute tells
+  size_t scale_input = 1;
+};
+
+// An output is said to have the type that Model Optimizer gives it, which for two of them is not the true one.
+constexpr std::array<Row, 12> kRows{{
+    {"DequantizeLinear", true, {kFromScale}},
+    {"TRT_BlockDequantize", true, {}},
+    {"TRT_BlockQuantize", true, {}},
+    {"TRT_FP4DynamicQuantize", false, {DType::F4E2M1, DType::F8E4M3}},
+    {"TRT_FP4QDQ", false, {kFromScale}, 0},
+    {"TRT_FP8DequantizeLinear", true, {kFromScale}},
+    {"TRT_FP8QuantizeLinear", true, {DType::U8}},
+    {"TRT_INT4DequantizeLinear", true, {kFromScale}},
+    {"TRT_INT4QuantizeLinear", true, {DType::I4}},
+    {"TRT_MXFP8DequantizeLinear", false, {DType::F16}},
+    {"TRT_MXFP8DynamicQuantize", false, {DType::F8E4M3, DType::U8}},
+    {"TRT_MXFP8QuantizeLinear", false, {DType::F8E4M3}},
+}};
+
+ONNXTensorElementDataType ort_type(DType type) { return static_cast<ONNXTensorElementDataType>(type); }
+
+thread_local KilnTrtTypes trt_types = KILN_TRT_TYPES_USUAL;
+
+}  // namespace
+
+// ONNX Runtime asks about the outputs anew for each session.
+class TrtDomain::Declaration : public OrtCustomOp {
+ public:
+  Declaration(const Row& row, const char* provider_name, DType scale_type)
+      : OrtCustomOp{}, row_(&row), provider_name_(provider_name), scale_type_(scale_type) {
+    if (scale_type != DType::Undefined)
+      inputs_ =
+          row.scale_input == 0 ? std::vector{scale_type} : std::vector{DType::Undefined, scale_type, DType::Undefined};
+    version = host.api_version;
+    GetName = [](const OrtCustomOp* op) noexcept { return self(op).row_->name; };
+    GetExecutionProviderType = [](const OrtCustomOp* op) noexcept { return self(op).provider_name_; };
+    GetInputTypeCount = [](const OrtCustomOp* op) noexcept { return self(op).inputs_.size(); };
+    GetInputType = [](const OrtCustomOp* op, size_t input) noexcept { return ort_type(self(op).inputs_[input]); };
+    GetInputCharacteristic = [](const OrtCustomOp* op, size_t input) noexcept {
+      if (self(op).scale_type_ == DType::Undefined) return INPUT_OUTPUT_VARIADIC;
+      return input <= self(op).row_->scale_input ? INPUT_OUTPUT_REQUIRED : INPUT_OUTPUT_OPTIONAL;
+    };
+    // A function that infers types would have to give a rank too, and is not told when its input has none.
+    GetOutputTypeCount = [](const OrtCustomOp* op) noexcept -> size_t {
+      return self(op).output_type(1) == DType::Undefined ? 1 : 2;
+    };
+    GetOutputType = [](const OrtCustomOp* op, size_t output) noexcept {
+      return ort_type(self(op).output_type(output));
+    };
+    GetOutputCharacteristic = [](const OrtCustomOp* op, size_t) noexcept {
+      return self(op).output_type(0) == DType::Undefined ? INPUT_OUTPUT_VARIADIC : INPUT_OUTPUT_REQUIRED;
+    };
+    GetVariadicInputMinArity = GetVariadicOutputMinArity = [](const OrtCustomOp*) noexcept { return 1; };
+    GetVariadicInputHomogeneity = GetVariadicOutputHomogeneity = [](const OrtCustomOp*) noexcept { return 0; };
+    GetInputMemoryType = [](const OrtCustomOp*, size_t) noexcept { return OrtMemTypeDefault; };
+    GetStartVersion = [](const OrtCustomOp*) noexcept { return 1; };
+    GetEndVersion = [](const OrtCustomOp*) noexcept { return INT32_MAX; };
+    CreateKernelV2 = [](const OrtCustomOp* op, const OrtApi*, const OrtKernelInfo*, void**) noexcept {
+      return refuse(op);
+    };
+    KernelComputeV2 = [](void*, OrtKernelContext*) noexcept -> OrtStatus* { return nullptr; };
+    KernelDestroy = [](void*) noexcept {};
+  }
+
+ private:
+  static const Declaration& self(const OrtCustomOp* op) { return *static_cast<const Declaration*>(op); }
+
+  // Undefined where the file must declare it.
+  DType output_type(size_t output) const {
+    if (trt_types == KILN_TRT_TYPES_DECLARED || (trt_types == KILN_TRT_TYPES_USUAL && row_->is_usually_declared))
+      return DType::Undefined;
+    return row_->outputs[output] == kFromScale ? scale_type_ : row_->outputs[output];
+  }
+
+  static OrtStatus* refuse(const OrtCustomOp* op) {
+    return guarded([&] {
+      fail(ErrorKind::Unsupported, "Kiln declined a {} node, which no other provider can run; the log says why",
+           self(op).row_->name);
+    });
+  }
+
+  const Row* row_;
+  const char* provider_name_;
+  DType scale_type_;
+  std::vector<DType> inputs_{DType::Undefined};
+};
+
+TrtDomain::TrtDomain(std::string provider_name) : provider_name_(std::move(provider_name)) {
+  for (const Row& row : kRows) {
+    const std::vector floats{DType::F32, DType::F16, DType::BF16};
+    for (const DType type : row.outputs[0] == kFromScale ? floats : std::vector{DType::Undefined})
+      declarations_.emplace_back(row, provider_name_.c_str(), type);
+  }
+  domain_ = ask<OrtCustomOpDomain*>(ort().CreateCustomOpDomain, "trt");
+  for (const Declaration& declaration : declarations_) check(ort().CustomOpDomain_Add(domain_, &declaration));
+}
+
+TrtDomain::~TrtDomain() { ort().ReleaseCustomOpDomain(domain_); }
+
+}  // namespace kiln::provider
+
+void kiln_set_trt_types(KilnTrtTypes types) { kiln::provider::trt_types = types; }
