@@ -225,6 +225,10 @@ class NodeRunner {
     }
   }
 
+  void operator()(const CachedAttention&) {
+    fail(ErrorKind::Internal, "{} must be expanded before it is interpreted", node_.origin);
+  }
+
   template <typename Dense>
   void operator()(const Dense& primitive) {
     std::vector<Tensor> inputs;

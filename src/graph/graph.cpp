@@ -103,6 +103,10 @@ std::vector<Expr*> expressions_of(Primitive& primitive) {
   if (auto* attention = std::get_if<Attention>(&primitive)) {
     return {&attention->query, &attention->key, &attention->value, &attention->score};
   }
+  if (auto* cached = std::get_if<CachedAttention>(&primitive)) {
+    return {&cached->query, &cached->key,  &cached->value,  &cached->start,
+            &cached->score, &cached->sink, &cached->longest};
+  }
   return {};
 }
 
@@ -136,6 +140,8 @@ Shape loop_extents(const Graph& graph, const Node& node) {
   if (const auto* attention = std::get_if<Attention>(&node.primitive)) {
     return concatenate(shape, Shape{attention->keys, attention->head_size});
   }
+  if (std::holds_alternative<CachedAttention>(node.primitive))
+    return concatenate(shape, Shape{graph[node.outputs[1]].shape[2]});
   return shape;
 }
 

@@ -13,8 +13,8 @@
 
 namespace kiln {
 
-using Primitive = std::variant<Map, Reduce, MatMul, ScaledMatMul, Conv, Attention, ReadBack, Scan, Sort, Scatter,
-                               Compact, Suppress, Recurrence>;
+using Primitive = std::variant<Map, Reduce, MatMul, ScaledMatMul, Conv, Attention, CachedAttention, ReadBack, Scan,
+                               Sort, Scatter, Compact, Suppress, Recurrence>;
 
 enum class ValueKind : uint8_t {
   Computed,

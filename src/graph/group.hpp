@@ -25,6 +25,7 @@ struct Group {
     Pointwise,  // one axis
     Rows,       // axis 0 runs over rows, and reductions over axis 1; reduction n gives Result n
     Tiles,      // axes batch, row and column over the output of a MatMul, Conv or Attention, which is Result 0
+    Stream,     // the same axes, for MatMuls of a few rows with weights; product n is Result n
     Opaque,     // a node that stands alone
   };
 
@@ -35,7 +36,14 @@ struct Group {
   std::vector<Store> stores;
   bool rows_are_contiguous = false;  // in a Rows group: memory runs along axis 1, rather than axis 0
   std::vector<int> nodes;
+
+  // In a Stream group. The products share their left operand, which is computed from `reductions` as in a Rows group.
+  std::vector<int> products;
+  Expr left;
 };
+
+// The shared memory that a Stream group needs for one row of its left operand, beyond the row itself.
+inline constexpr int kStreamBytesPerRow = 2048;
 
 // The axes of a Tiles group, and of a MatMul or an Attention once passes have given them rank 3.
 inline constexpr int kBatchAxis = 0;

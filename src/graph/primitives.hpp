@@ -65,6 +65,24 @@ struct Attention {
   bool masked_rows_are_zero = false;  // rather than NaN, when every score of a row is minus infinity
 };
 
+// Causal attention over a cache, to which it first adds the new tokens' keys and values at position `start`.
+// inputs: past keys and values [batch, key heads, past capacity, head size], of which `start` rows count
+// -> the result [batch, tokens, key heads, query heads of each, head size], and the present keys and values, like the
+// past ones but of any capacity that holds them all. A present tensor may be in its past one's memory; otherwise its
+// remaining rows are zeros. The last three sizes of the result are constant.
+struct CachedAttention {
+  enum Axis : uint8_t { kBatch, kToken, kKeyHead, kMember, kChannel, kPosition };
+
+  Expr query;
+  Expr key;  // of the new tokens
+  Expr value;
+  Expr start;          // I64, for each batch
+  Expr score;          // of Result 0, the product of a query with the key at kPosition
+  Expr sink;           // a score that only adds to the softmax's denominator; minus infinity for none
+  Expr longest;        // a Dim: a guess at the largest start + tokens, for sharing out the work
+  int64_t window = 0;  // how many keys a token sees, its own included; 0 for all
+};
+
 // Waits for its input, a small I64 tensor of constant shape, and gives its elements to consecutive symbols.
 struct ReadBack {
   int first_symbol;

@@ -27,6 +27,12 @@ std::string describe(const Attention& attention) {
 }
 
 std::string describe(const ScaledMatMul& matmul) { return format("matmul scaled in blocks of {}", matmul.block); }
+std::string describe(const CachedAttention& attention) {
+  return format("cached attention from {} in a window of {}: query {} key {} value {} score {} sink {}",
+                attention.start.to_string(), attention.window, attention.query.to_string(), attention.key.to_string(),
+                attention.value.to_string(), attention.score.to_string(), attention.sink.to_string());
+}
+
 std::string describe(const ReadBack& read) { return format("read back from s{}", read.first_symbol); }
 std::string describe(const Scan& scan) {
   return format("scan {} along {}{}{}", name_of(combiner_of(scan.op)), scan.axis, scan.exclusive ? " exclusive" : "",

@@ -78,6 +78,26 @@ Accuracy accuracy_for(const Graph& graph, const std::vector<Store>& stores) {
   return has_half ? Accuracy::Half : Accuracy::Full;
 }
 
+bool uses_result_from(const Expr& expr, size_t first) {
+  bool found = false;
+  visit(expr, [&](const Expr& part) { found |= part.op() == Op::Result && static_cast<size_t>(part.id()) >= first; });
+  return found;
+}
+
+// The operands of a comparison are always computed in full, so a maximum that they are compared with must be too.
+Accuracy accuracy_for(const Graph& graph, const Group& group) {
+  bool compares_result = false;
+  const auto note = [&](const Expr& part) {
+    compares_result |= part.op() >= Op::Eq && is_float(part.operand(0).type()) && part.operand(0) != part.operand(1) &&
+                       part.operand(0).op() != Op::Constant && part.operand(1).op() != Op::Constant &&
+                       uses_result_from(part, 0);
+  };
+  for (const Reduction& reduction : group.reductions) visit(reduction.body, note);
+  for (const Store& store : group.stores) visit(store.body, note);
+  if (group.left) visit(group.left, note);
+  return compares_result ? Accuracy::Full : accuracy_for(graph, group.stores);
+}
+
 Store at(const Store& store, std::span<const Dim> axes) {
   return {store.value, at(store.position, axes), store.body.at(axes), store.once_per_row};
 }

@@ -12,6 +12,10 @@ namespace kiln {
 
 // Half if every store rounds to 16 bits, or quantises beside one that does.
 ptx::Accuracy accuracy_for(const Graph& graph, const std::vector<Store>& stores);
+// The same, unless a reduction's result is compared.
+ptx::Accuracy accuracy_for(const Graph& graph, const Group& group);
+
+bool uses_result_from(const Expr& expr, size_t first);
 
 Store at(const Store& store, std::span<const Dim> axes);
 

@@ -29,6 +29,7 @@ struct Buffer {
   Kind kind;
   int number = 0;  // of the input, output or weight
   Dim bytes;
+  int updated_input = -1;  // for an output: the input whose very memory it may have
 };
 
 struct Kernel {

@@ -49,25 +49,6 @@ struct RowShape {
   int lanes;
 };
 
-bool uses_result_from(const Expr& expr, size_t first) {
-  bool found = false;
-  visit(expr, [&](const Expr& part) { found |= part.op() == Op::Result && static_cast<size_t>(part.id()) >= first; });
-  return found;
-}
-
-// The operands of a comparison are always computed in full, so a maximum that they are compared with must be too.
-ptx::Accuracy accuracy_of(const Group& group, const Graph& graph) {
-  bool compares_result = false;
-  const auto note = [&](const Expr& part) {
-    compares_result |= part.op() >= Op::Eq && is_float(part.operand(0).type()) && part.operand(0) != part.operand(1) &&
-                       part.operand(0).op() != Op::Constant && part.operand(1).op() != Op::Constant &&
-                       uses_result_from(part, 0);
-  };
-  for (const Reduction& reduction : group.reductions) visit(reduction.body, note);
-  for (const Store& store : group.stores) visit(store.body, note);
-  return compares_result ? ptx::Accuracy::Full : accuracy_for(graph, group.stores);
-}
-
 bool is_unrolled(const Dim& length, const RowTactic& tactic) {
   if (!length.is_constant()) return false;
   const int64_t turns = ceil_div(length.constant(), tactic.threads_per_row);
@@ -81,7 +62,7 @@ class RowKernel {
         tactic_(tactic),
         shape_(group, tactic.lanes),
         kernel_(context),
-        accuracy_(accuracy_of(group, context.graph())),
+        accuracy_(accuracy_for(context.graph(), group)),
         writer_(kernel_, kLaneAxis, tactic.lanes, accuracy_),
         rows_per_block_(tactic.threads / tactic.threads_per_row) {}
 
@@ -180,9 +161,7 @@ class RowKernel {
   }
 
   Value combine_all(const Reduction& reduction, std::span<const Value> values) const {
-    if (values.size() == 1) return values[0];
-    const Value first = combine_all(reduction, values.first(values.size() / 2));
-    return combine(reduction, first, combine_all(reduction, values.subspan(values.size() / 2)));
+    return ptx::fold(values, [&](const Value& a, const Value& b) { return combine(reduction, a, b); });
   }
 
   // Does the next reductions that do not depend on each other, in one pass over the row.

@@ -23,5 +23,8 @@ std::vector<Tactic> pointwise_tactics(const Group& group, const StepContext& con
 std::vector<Tactic> row_tactics(const Group& group, const StepContext& context);
 std::vector<Tactic> matmul_tactics(const Group& group, const StepContext& context);  // convolutions too
 std::vector<Tactic> attention_tactics(const Group& group, const StepContext& context);
+std::vector<Tactic> stream_tactics(const Group& group, const StepContext& context);
+// One alone, since its time depends on lengths that only a run knows.
+Tactic cached_attention_tactic(const Node& node, const StepContext& context);
 
 }  // namespace kiln

@@ -54,6 +54,20 @@ Operand merge_heads(Context& c, const Operand& x) {
   return c.reshape(c.transpose(x, {0, 2, 1, 3}), {x.shape[0], x.shape[2], x.shape[1] * x.shape[3]});
 }
 
+Expr rotate(const Lookup& x, const Dim& channel, const Dim& pairs, bool interleaved, const Lookup& cosine,
+            const Lookup& sine) {
+  const Dim pair = interleaved ? floor_div(channel, 2) : mod(channel, pairs);
+  const Dim side = interleaved ? mod(channel, 2) : floor_div(channel, pairs);
+  const Expr partner = x(channel + (1 - 2 * side) * (interleaved ? Dim(1) : pairs));
+  const Expr rotated = x(channel) * cosine(pair) + select(equal(side, Dim(0)), -partner, partner) * sine(pair);
+  return branch(less(channel, pairs * 2), rotated, x(channel));
+}
+
+Expr soft_capped(const Context& c, const Expr& score) {
+  const Expr cap = like(score, c.real("softcap", 0));
+  return c.real("softcap", 0) > 0 ? apply(Op::Tanh, score / cap) * cap : score;
+}
+
 Expr attention_scale(const Context& c, const Operand& query) {
   const float scale = c.real("scale", 0);
   return scale != 0 ? constant(query.type, scale) : apply(Op::Rsqrt, cast(query.shape[3], compute_type(query.type)));
@@ -94,10 +108,7 @@ void lower_attention(Context& c) {
   const int64_t right = c.flag("is_causal") ? 0 : c.integer("right_window_size", -1);
 
   const Expr scale = attention_scale(c, problem.query);
-  const auto capped = [&](const Expr& product) {
-    const Expr cap = like(product, c.real("softcap", 0));
-    return c.real("softcap", 0) > 0 ? apply(Op::Tanh, product * scale / cap) * cap : product * scale;
-  };
+  const auto capped = [&](const Expr& product) { return soft_capped(c, product * scale); };
   problem.score = [&](const Expr& product, const Index& i) {
     // The last query lines up with the last key that is not padding.
     const Expr own_key = Expr(i[2]) + (lengths && !c.has_input(4) ? lengths({i[0]}) - Expr(queries[2]) : Expr(past));
@@ -135,14 +146,10 @@ void set_rotated(Context& c, const Operand& cosines, const Operand& sines, int64
   const Dim half = floor_div(asked > 0 ? Dim(asked) : x.shape[3], 2);
   c.require(less_equal(half * 2, x.shape[3]) & less_equal(half, cosines.shape.back()),
             "{} pairs do not fit a head of {} and a cache of width {}", {half, x.shape[3], cosines.shape.back()});
-  const bool interleaved = c.flag("interleaved");
   const Operand y = c.map(x.type, x.shape, [&](const Index& i) {
-    const Dim pair = interleaved ? floor_div(i[3], 2) : mod(i[3], half);
-    const Dim side = interleaved ? mod(i[3], 2) : floor_div(i[3], half);
-    const Expr partner = x(replaced(i, 3, i[3] + (1 - 2 * side) * (interleaved ? Dim(1) : half)));
-    const Expr rotated = x(i) * lookup(cosines, i[0], i[2], pair) +
-                         select(equal(side, Dim(0)), -partner, partner) * lookup(sines, i[0], i[2], pair);
-    return branch(less(i[3], half * 2), rotated, x(i));
+    return rotate([&](const Dim& channel) { return x(replaced(i, 3, channel)); }, i[3], half, c.flag("interleaved"),
+                  [&](const Dim& pair) { return lookup(cosines, i[0], i[2], pair); },
+                  [&](const Dim& pair) { return lookup(sines, i[0], i[2], pair); });
   });
   c.set_output(is_merged ? merge_heads(c, y) : y);
 }

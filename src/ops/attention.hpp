@@ -30,6 +30,14 @@ AttentionResult attend(Context& c, const AttentionProblem& problem);
 Operand split_heads(Context& c, const Operand& x, int64_t heads);
 Operand merge_heads(Context& c, const Operand& x);
 
+// A channel of a vector whose first `pairs` pairs are turned by their angles.
+using Lookup = std::function<Expr(const Dim&)>;
+Expr rotate(const Lookup& x, const Dim& channel, const Dim& pairs, bool interleaved, const Lookup& cosine,
+            const Lookup& sine);
+
+// A score under the attribute `softcap`.
+Expr soft_capped(const Context& c, const Expr& score);
+
 // The attribute `scale`, or one over the root of the head size if it is absent or zero.
 Expr attention_scale(const Context& c, const Operand& query);
 

@@ -58,6 +58,8 @@ Operators attention_operators();
 Operators microsoft_attention_operators();
 Operators quantization_operators();
 Operators trt_operators();
+Operators block_quantized_operators();
+Operators language_model_operators();
 Operators random_operators();
 Operators signal_operators();
 Operators sampling_operators();

@@ -30,6 +30,8 @@ const std::map<std::string_view, const Operator*>& table() {
              microsoft_attention_operators(),
              quantization_operators(),
              trt_operators(),
+             block_quantized_operators(),
+             language_model_operators(),
              random_operators(),
              signal_operators(),
              sampling_operators(),

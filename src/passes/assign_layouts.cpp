@@ -73,6 +73,7 @@ void assign_layouts(Graph& graph, const TypicalSizes& typical) {
     Value& value = graph.values[id];
     if (value.kind != ValueKind::Computed || !value.strides.empty() || demands[id] == kRowMajor) return;
     const Primitive& producer = graph.producer(id)->primitive;
+    if (std::holds_alternative<CachedAttention>(producer)) return;
     if (!expressions_of(producer).empty() || std::holds_alternative<Conv>(producer))
       value.strides = channels_last_strides(value.shape);
   };

@@ -12,7 +12,8 @@ namespace {
 // Nothing for a node that is not worth comparing.
 std::optional<Fingerprint> identity_of(const Graph& graph, const Node& node) {
   const std::vector<Expr> expressions = expressions_of(node.primitive);
-  if (expressions.empty() || std::holds_alternative<Attention>(node.primitive)) return std::nullopt;
+  if (expressions.empty() || std::holds_alternative<Attention>(node.primitive) || node.outputs.size() > 1)
+    return std::nullopt;
   const Value& output = graph[node.outputs[0]];
   Fingerprint identity{node.primitive.index(), static_cast<uint64_t>(output.type)};
   identity = identity.then(output.shape.size()).then(output.strides.size());

@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <map>
 
+#include "graph/quantized_weights.hpp"
 #include "passes/editing.hpp"
+#include "passes/kernel_limits.hpp"
 #include "passes/passes.hpp"
 #include "passes/reduce_loops.hpp"
 
@@ -14,13 +16,13 @@ constexpr int kDeepestBody = 96;
 // A node joins the last of the groups that it reads from, so the groups' order stays valid.
 class Grouper {
  public:
-  Grouper(const Graph& graph, bool fuse, const TypicalSizes& typical)
-      : graph_(graph), fuse_(fuse), typical_(typical), group_of_(graph.values.size(), -1) {}
+  Grouper(const Graph& graph, const Target& target, bool fuse, const TypicalSizes& typical)
+      : graph_(graph), target_(target), fuse_(fuse), typical_(typical), group_of_(graph.values.size(), -1) {}
 
   std::vector<Group> run() {
     for (int number = 0; number < static_cast<int>(graph_.nodes.size()); ++number) {
       const Node& node = graph_.nodes[number];
-      int home = fuse_ ? find_home(node) : -1;
+      int home = fuse_ ? find_home(number) : -1;
       if (home < 0) {
         home = static_cast<int>(groups_.size());
         groups_.push_back(start(number));
@@ -36,13 +38,14 @@ class Grouper {
 
  private:
   // The group that took the node in, or -1.
-  int find_home(const Node& node) {
+  int find_home(int number) {
     constexpr int kSiblingReach = 2;
+    const Node& node = graph_.nodes[number];
     const int last = last_source_group(node);
     if (last >= first_open_group_ && join(groups_[last], node)) return last;
     const int count = static_cast<int>(groups_.size());
     for (int group = std::max({last, first_open_group_, count - kSiblingReach}); group < count; ++group) {
-      if (join_sibling(groups_[group], node)) return group;
+      if (join_sibling(groups_[group], node) || join_product(groups_[group], number)) return group;
     }
     return -1;
   }
@@ -63,6 +66,7 @@ class Grouper {
     const Node& node = graph_.nodes[number];
     Group group{Group::Kind::Opaque, number};
     if (expressions_of(node.primitive).empty() && !is_product_of_inputs(node.primitive)) return group;
+    if (std::holds_alternative<CachedAttention>(node.primitive)) return group;
 
     const ValueId output = node.outputs[0];
     const Shape& shape = graph_[output].shape;
@@ -92,6 +96,13 @@ class Grouper {
         position.insert(position.begin() + 1, axes[kBatchAxis] * group.extents[kColumnAxis] + axes[kColumnAxis]);
       }
       group.stores = {{output, position, result(0, graph_[output].type)}};
+      if (is_streamed(graph_, node, target_)) {
+        const auto& matmul = std::get<MatMul>(node.primitive);
+        const Index axes = axes_of(Shape{shape[kRowAxis], matmul.depth});
+        group.kind = Group::Kind::Stream;
+        group.products = {number};
+        group.left = matmul.a.at(Index{0, axes[0], 0, axes[1]});
+      }
     }
     return group;
   }
@@ -205,6 +216,22 @@ class Grouper {
     return body.has_value();
   }
 
+  // Two products of one input, such as a gate and what it gates, share a launch and an epilogue.
+  bool join_product(Group& group, int number) const {
+    const Node& node = graph_.nodes[number];
+    if (group.products.size() != 1 || group.stores.size() >= kMostStores || !is_streamed(graph_, node, target_))
+      return false;
+    const auto& first = std::get<MatMul>(graph_.nodes[group.anchor].primitive);
+    const auto& second = std::get<MatMul>(node.primitive);
+    if (first.a != second.a || first.depth != second.depth || first.operand_type != second.operand_type ||
+        weight_bits(graph_, first) != weight_bits(graph_, second) || graph_[node.outputs[0]].shape != group.extents) {
+      return false;
+    }
+    group.stores.push_back({node.outputs[0], axes_of(group.extents), result(1, DType::F32)});
+    group.products.push_back(number);
+    return true;
+  }
+
   void drop_unread_stores() {
     std::vector<bool> is_needed = find_outputs(graph_);
     for (int number = 0; number < static_cast<int>(groups_.size()); ++number) {
@@ -219,6 +246,7 @@ class Grouper {
   }
 
   const Graph& graph_;
+  const Target& target_;
   bool fuse_;
   const TypicalSizes& typical_;
   std::vector<int> group_of_;
@@ -228,8 +256,8 @@ class Grouper {
 
 }  // namespace
 
-std::vector<Group> form_groups(const Graph& graph, bool fuse, const TypicalSizes& typical) {
-  return Grouper(graph, fuse, typical).run();
+std::vector<Group> form_groups(const Graph& graph, const Target& target, bool fuse, const TypicalSizes& typical) {
+  return Grouper(graph, target, fuse, typical).run();
 }
 
 }  // namespace kiln

@@ -2,6 +2,7 @@
 #include <unordered_map>
 
 #include "passes/editing.hpp"
+#include "passes/kernel_limits.hpp"
 #include "passes/passes.hpp"
 
 namespace kiln {
@@ -9,7 +10,6 @@ namespace {
 
 constexpr int kLongestChain = 24;      // of maps between the two products
 constexpr size_t kMostScoreLoads = 4;  // each is repeated for all of a thread's scores
-constexpr int kLargestHeadBytes = 512;
 
 Expr without_float_casts(const Expr& expr) {
   return rewrite(expr, [](const Expr& part) {
@@ -33,10 +33,10 @@ class AttentionMatcher {
   void match(Node& node) {
     note_distance(node);
     const auto* second = std::get_if<MatMul>(&node.primitive);
-    if (!second || !is_supported(second->operand_type)) return;
+    if (!second) return;
     const Shape shape = graph_[node.outputs[0]].shape;
     const int key_axis = static_cast<int>(shape.size());
-    if (shape.empty() || !may_be_softmax(second->a)) return;
+    if (shape.empty() || !is_head_size(shape.back(), second->operand_type) || !may_be_softmax(second->a)) return;
 
     Attention attention{
         .value = look_through_views(graph_, second->b), .keys = second->depth, .operand_type = second->operand_type};
@@ -47,26 +47,12 @@ class AttentionMatcher {
     }
     const std::optional<Expr> score = softmax_argument(weights, Dim::axis(key_axis, second->depth), second->depth);
     if (!score || score->uses_axis(key_axis - 1) || !find_first_product(*score, key_axis, attention)) return;
-    if (!is_head_size(attention.head_size, attention.operand_type) ||
-        !is_head_size(shape.back(), attention.operand_type))
-      return;
+    if (!is_head_size(attention.head_size, attention.operand_type)) return;
     if (loads_in(attention.score).size() <= kMostScoreLoads) replace(node, shape, attention);
   }
 
  private:
-  bool is_supported(DType type) const {
-    if (!target_.tensor_cores) return false;
-    if (type == DType::F32) return target_.has_bf16_and_tf32() && precision_ != Precision::Strict;
-    return type == DType::F16 || (type == DType::BF16 && target_.has_bf16_and_tf32());
-  }
-
-  // The smallest tiles, of 16 queries and of 16 keys and values twice over, must fit in shared memory.
-  bool is_head_size(const Dim& size, DType type) const {
-    if (!size.is_constant() || size.constant() <= 0) return false;
-    const int64_t bytes = size.constant() * size_of(type);
-    return bytes % kChunkBytes == 0 && bytes <= kLargestHeadBytes &&
-           (bytes + 2 * kChunkBytes) * 5 * 16 <= target_.shared_bytes_per_block;
-  }
+  bool is_head_size(const Dim& size, DType type) const { return has_attention_kernel(type, size, target_, precision_); }
 
   // A value that is further from a product counts as unrelated to it, which bounds every expansion.
   void note_distance(const Node& node) {

@@ -3,6 +3,7 @@
 #include <tuple>
 #include <utility>
 
+#include "graph/quantized_weights.hpp"
 #include "passes/editing.hpp"
 #include "passes/passes.hpp"
 
@@ -24,6 +25,7 @@ struct Sibling {
   Index position;  // in the product, in the axes of `last`
   Expr tail;       // `last` in the product's axes, with the product as Result 0
   Dim first_column;
+  std::optional<QuantizedWeights> quantized;  // if `weights` are codes that the product expands
 };
 
 struct Family {
@@ -53,6 +55,14 @@ Fingerprint form_of(const Expr& part) {
   Fingerprint form{static_cast<uint64_t>(part.op()), static_cast<uint64_t>(part.storage_type())};
   for (const Expr& operand : part.operands()) form = form.then(form_of(operand));
   return form;
+}
+
+Fingerprint format_of(const std::optional<QuantizedWeights>& weights) {
+  Fingerprint format;
+  if (!weights) return format;
+  for (const Expr& part : {weights->codes, weights->zero, weights->scale})
+    format = is_view(part) ? format.then(static_cast<uint64_t>(part.storage_type())) : format.then(part.fingerprint());
+  return format;
 }
 
 class MatMulMerger {
@@ -104,7 +114,9 @@ class MatMulMerger {
   void collect(const Node& node) {
     const auto* matmul = std::get_if<MatMul>(&node.primitive);
     if (!matmul || !is_view(matmul->a) || is_constant_[matmul->a.id()]) return;
-    const std::optional<Expr> weights = stored_weights(matmul->b);
+    const bool may_expand = is_view(matmul->b) && is_constant_[matmul->b.id()] && bits_of(matmul->operand_type) >= 16;
+    const std::optional<QuantizedWeights> quantized = may_expand ? QuantizedWeights::find(graph_, matmul->b) : std::nullopt;
+    const std::optional<Expr> weights = quantized ? quantized->codes : stored_weights(matmul->b);
     if (!weights) return;
     const ValueId id = node.outputs[0];
     const Value& output = graph_[id];
@@ -119,10 +131,11 @@ class MatMulMerger {
                                   .then(static_cast<uint64_t>(output.type));
     const int first_product = first_products_.try_emplace(input, output.number).first->second;
     Sibling sibling{id, *weights, output.shape[kColumnAxis], id, axes_of(output.shape), result(0, output.type)};
+    sibling.quantized = quantized;
     for (int maps = 0; maps < kLongestTail && lengthen_tail(sibling, first_product);) ++maps;
     if (has_epilogue(sibling.last)) return;
     const auto type = static_cast<uint64_t>(graph_[sibling.last].type);
-    families_[input.then(form_of(split_bias(sibling.tail).first)).then(type)].siblings.push_back(std::move(sibling));
+    families_[input.then(form_of(split_bias(sibling.tail).first)).then(type).then(format_of(quantized))].siblings.push_back(std::move(sibling));
   }
 
   bool lengthen_tail(Sibling& sibling, int first_product) const {
@@ -216,23 +229,37 @@ class MatMulMerger {
     return first.with_operands(std::move(operands));
   }
 
+  ValueId merged_weights(const Family& family, const MatMul& first, const Dim& columns) {
+    const auto joined = [&](const Index& at, const std::function<Expr(const Sibling&)>& part) {
+      std::vector<Expr> parts;
+      for (const Sibling& sibling : family.siblings) parts.push_back(part(sibling));
+      return parts[0].has_loads() ? side_by_side(family, at[0], at[1], parts) : parts[0];
+    };
+    const Sibling& model = family.siblings[0];
+    const Shape shape{columns, first.depth};
+    const ValueId stored = graph_.add_map(model.quantized ? model.weights.storage_type() : first.operand_type, shape,
+                                          [&](const Index& at) { return joined(at, &Sibling::weights); });
+    graph_.values[stored].strides = row_major_strides(shape);
+    if (!model.quantized) return stored;
+    return graph_.add_map(first.operand_type, shape, [&](const Index& at) {
+      return QuantizedWeights{graph_.load(stored, at), joined(at, [](const Sibling& each) { return each.quantized->zero; }),
+                              joined(at, [](const Sibling& each) { return each.quantized->scale; })}
+          .value();
+    });
+  }
+
   void merge(Family& family, const MatMul& first) {
     Dim columns = 0;
-    std::vector<Expr> matrices;
     std::vector<Expr> tails;
     std::vector<Expr> biases;
     for (Sibling& sibling : family.siblings) {
       sibling.first_column = std::exchange(columns, columns + sibling.columns);
-      matrices.push_back(sibling.weights);
       std::tie(tails.emplace_back(), biases.emplace_back()) = split_bias(sibling.tail);
     }
     const DType type = graph_[family.siblings[0].product].type;
     const Shape shape{1, graph_[family.siblings[0].product].shape[kRowAxis], columns};
 
-    const ValueId weights = graph_.add_map(first.operand_type, {columns, first.depth}, [&](const Index& at) {
-      return side_by_side(family, at[0], at[1], matrices);
-    });
-    graph_.values[weights].strides = row_major_strides(graph_[weights].shape);
+    const ValueId weights = merged_weights(family, first, columns);
     // The parameters come first, so that the product's epilogue can use them.
     const Expr unbiased = merged_tail(family, tails, columns);
     const Expr tail = unbiased + merged_tail(family, biases, columns);

@@ -1,4 +1,5 @@
 #include "passes/editing.hpp"
+#include "passes/kernel_limits.hpp"
 #include "passes/passes.hpp"
 
 namespace kiln {
@@ -46,10 +47,10 @@ void normalize_matmuls(Graph& graph) {
   });
 }
 
-void reduce_thin_matmuls(Graph& graph) {
+void reduce_thin_matmuls(Graph& graph, const Target& target) {
   for (Node& node : graph.nodes) {
     const auto* matmul = std::get_if<MatMul>(&node.primitive);
-    if (!matmul) continue;
+    if (!matmul || is_streamed(graph, node, target)) continue;
     const Shape& shape = graph[node.outputs[0]].shape;
     if (is_at_most(shape[kRowAxis], kThinnest) || is_at_most(shape[kColumnAxis], 1) || is_at_most(matmul->depth, 2)) {
       to_reduction(graph, node, *matmul);

@@ -1,3 +1,4 @@
+#include "graph/quantized_weights.hpp"
 #include "passes/editing.hpp"
 #include "passes/passes.hpp"
 
@@ -46,6 +47,7 @@ class OperandPacker {
     if (which_ == Operands::Constant && !is_constant(matmul.a) && !is_constant(matmul.b)) return;
     const Dim depth = round_up(matmul.depth, kChunkBytes / size_of(matmul.operand_type));
     for (const auto& [operand, row_axis] : {std::pair{&matmul.a, kRowAxis}, std::pair{&matmul.b, kColumnAxis}}) {
+      if (operand == &matmul.b && QuantizedWeights::packed_in(graph_, matmul)) continue;
       const bool is_due = which_ == Operands::All || is_constant(*operand);
       if (depth != matmul.depth || (is_due && !is_usable(*operand, kDepthAxis, matmul.operand_type))) {
         *operand = copy(*operand, extents, row_axis, kDepthAxis, depth, matmul.operand_type);

@@ -28,6 +28,9 @@ void match_attention(Graph& graph, const Target& target, Precision precision);
 // applies zero points and scales to the sums.
 void match_quantized_products(Graph& graph, const Target& target, Precision precision);
 
+// Spells a CachedAttention out in maps and reductions, `always` or where its kernel cannot run.
+void expand_cached_attention(Graph& graph, const Target& target, Precision precision, bool always);
+
 // Leaves only convolutions that suit the implicit matrix product, with channels in whole chunks and last in memory.
 // The others become a MatMul or a Reduce.
 void lower_convolutions(Graph& graph);
@@ -38,8 +41,11 @@ void normalize_matmuls(Graph& graph);
 // Joins products of one input with several weights, such as query, key and value, into one.
 void merge_matmuls(Graph& graph);
 
-// Products with very few rows or columns are bound by memory, and run better as reductions.
-void reduce_thin_matmuls(Graph& graph);
+// Products with very few rows or columns are bound by memory, and run better as reductions unless they are streamed.
+void reduce_thin_matmuls(Graph& graph, const Target& target);
+
+// Keeps quantised weights as codes, which the product's kernel expands.
+void pack_quantized_weights(Graph& graph);
 
 // Copies each operand of a MatMul, Conv or Attention whose rows are not aligned runs of memory.
 enum class Operands : uint8_t { Constant, All };
@@ -68,6 +74,9 @@ void merge_moments(Graph& graph, const TypicalSizes& typical);
 void split_reductions(Graph& graph, const Target& target, const TypicalSizes& typical);
 
 // Puts every node in a group. The groups are in an order in which they can run.
-std::vector<Group> form_groups(const Graph& graph, bool fuse, const TypicalSizes& typical);
+std::vector<Group> form_groups(const Graph& graph, const Target& target, bool fuse, const TypicalSizes& typical);
+
+// Lets Stream groups compute a left operand that only they read, such as a norm, in place of a kernel of its own.
+void absorb_left_operands(const Graph& graph, std::vector<Group>& groups);
 
 }  // namespace kiln

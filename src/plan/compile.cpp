@@ -53,7 +53,7 @@ Plan compile_as(std::string_view stage, Graph graph, const Target& target, const
   const Inlining inlining = options.fuse ? Inlining::All : Inlining::Views;
   Pipeline pipeline(graph, options, stage);
   pipeline.run("substitute_symbols", substitute_symbols, facts.symbols);
-  pipeline.run("reduce_thin_matmuls", reduce_thin_matmuls);
+  pipeline.run("reduce_thin_matmuls", reduce_thin_matmuls, target);
   pipeline.run("inline_maps", inline_maps, inlining, typical);
   pipeline.run("assign_layouts", assign_layouts, typical);
   pipeline.run("pack_operands", pack_operands, Operands::All);
@@ -62,7 +62,8 @@ Plan compile_as(std::string_view stage, Graph graph, const Target& target, const
   pipeline.run("split_reductions", split_reductions, target, typical);
   verify(graph);
 
-  const std::vector<Group> groups = form_groups(graph, options.fuse, typical);
+  std::vector<Group> groups = form_groups(graph, target, options.fuse, typical);
+  if (options.fuse) absorb_left_operands(graph, groups);
   if (options.dump) pipeline.write("groups", join(groups, "", [](const Group& group) { return to_string(group); }));
   Plan plan = build_plan(graph, groups, target, options, facts, typical);
   if (options.dump) pipeline.write("steps", list_steps(plan));
@@ -76,6 +77,7 @@ Prepared prepare(Graph lowered, const Target& target, const CompileOptions& opti
   Pipeline pipeline(lowered, options, "prepare");
   pipeline.show("lowered");
   pipeline.run("remove_dead_code", remove_dead_code);
+  pipeline.run("expand_cached_attention", expand_cached_attention, target, options.precision, !options.fuse);
   pipeline.run("separate_outputs", separate_outputs);
   pipeline.run("merge_duplicates", merge_duplicates);
   if (narrows_to_fp16(options.precision)) pipeline.run("narrow_floats", narrow_floats);
@@ -85,6 +87,7 @@ Prepared prepare(Graph lowered, const Target& target, const CompileOptions& opti
   pipeline.run("normalize_matmuls", normalize_matmuls);
   pipeline.run("inline_views", inline_maps, Inlining::Views, typical);
   if (options.fuse) pipeline.run("merge_matmuls", merge_matmuls);
+  pipeline.run("pack_quantized_weights", pack_quantized_weights);
   pipeline.run("pack_weights", pack_operands, Operands::Constant);
   pipeline.run("inline_maps", inline_maps, options.fuse ? Inlining::All : Inlining::Views, typical);
   Recipes recipes = hoist_constants(lowered);

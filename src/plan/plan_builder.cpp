@@ -10,6 +10,7 @@
 #include "graph/access.hpp"
 #include "kernels/dense.hpp"
 #include "kernels/tactic.hpp"
+#include "passes/editing.hpp"
 #include "plan/problem.hpp"
 
 namespace kiln {
@@ -67,6 +68,7 @@ class PlanBuilder final : public StepContext {
   }
 
   Plan build(const std::vector<Group>& groups) {
+    allow_updates_in_place();
     for (const Group& group : groups) {
       const Node& anchor = graph_.nodes[group.anchor];
       if (const auto* read = std::get_if<ReadBack>(&anchor.primitive)) {
@@ -127,6 +129,20 @@ class PlanBuilder final : public StepContext {
     return static_cast<BufferId>(plan_.buffers.size()) - 1;
   }
 
+  // A cache that nothing else reads may be extended where it is.
+  void allow_updates_in_place() {
+    const std::vector<std::vector<int>> readers = find_readers(graph_);
+    for (const Node& node : graph_.nodes) {
+      if (!std::holds_alternative<CachedAttention>(node.primitive) || node.inputs[0] == node.inputs[1]) continue;
+      for (size_t number = 0; number < node.inputs.size(); ++number) {
+        const ValueId past = node.inputs[number];
+        const BufferId present = buffers_[node.outputs[1 + number]];
+        if (present >= 0 && graph_[past].kind == ValueKind::Input && readers[past].size() == 1)
+          plan_.buffers[present].updated_input = graph_[past].number;
+      }
+    }
+  }
+
   void require_narrow(const Dim& size) {
     if (narrow_sizes_.insert(size.fingerprint()).second) plan_.narrow_sizes.push_back(size);
   }
@@ -171,8 +187,10 @@ class PlanBuilder final : public StepContext {
       case Group::Kind::Tiles:
         return std::holds_alternative<Attention>(anchor.primitive) ? attention_tactics(group, *this)
                                                                    : matmul_tactics(group, *this);
+      case Group::Kind::Stream: return stream_tactics(group, *this);
       case Group::Kind::Opaque: break;
     }
+    if (std::holds_alternative<CachedAttention>(anchor.primitive)) return {cached_attention_tactic(anchor, *this)};
     return {{"dense", 0, [&anchor](StepContext& context) { generate_dense(anchor, context); }}};
   }
 

@@ -14,6 +14,13 @@ class Describer {
     add(anchor.primitive.index());
     add(group.extents);
     if (group.kind == Group::Kind::Tiles || group.kind == Group::Kind::Opaque) describe_anchor(anchor);
+    if (group.left) add(group.left);
+    for (const int product : group.products) {
+      const auto& matmul = std::get<MatMul>(graph_.nodes[product].primitive);
+      add(static_cast<uint64_t>(matmul.operand_type));
+      add(Shape{matmul.depth});
+      add(matmul.b);
+    }
     if (group.kind == Group::Kind::Opaque) problem_.results = anchor.outputs;
     for (const Reduction& reduction : group.reductions) {
       add(static_cast<uint64_t>(reduction.op));

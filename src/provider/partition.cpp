@@ -139,7 +139,7 @@ Partition::Partition(std::shared_ptr<Session> session, const OrtGraph* graph, co
     // An empty tensor has no address by which to know it.
     if (found != defaults.end() && found->second.byte_count() > 0) {
       model.initializers.insert(*found);
-      built_in_inputs_.push_back(general_.inputs[i].position);
+      built_in_inputs_.emplace_back().position = general_.inputs[i].position;
     } else {
       model.inputs.push_back(value);
       usual_.inputs.push_back(general_.inputs[i]);
@@ -151,9 +151,13 @@ Partition::Partition(std::shared_ptr<Session> session, const OrtGraph* graph, co
 bool Partition::is_default(const void* data) const { return session_->initializer_arena()->last_use(data).has_value(); }
 
 const Partition::Variant& Partition::variant_for(const OrtKernelContext* context) {
-  const auto has_default = [&](size_t position) {
-    const auto* const value = ask<const OrtValue*>(ort().KernelContext_GetInput, context, position);
-    return is_default(ask<const void*>(ort().GetTensorData, value));
+  const auto has_default = [&](BuiltInInput& input) {
+    const auto* const value = ask<const OrtValue*>(ort().KernelContext_GetInput, context, input.position);
+    const auto* const data = ask<const void*>(ort().GetTensorData, value);
+    if (data != nullptr && data == input.default_address.load(std::memory_order_relaxed)) return true;
+    if (!is_default(data)) return false;
+    input.default_address.store(data, std::memory_order_relaxed);
+    return true;
   };
   if (std::ranges::all_of(built_in_inputs_, has_default)) return usual_;
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <deque>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -26,6 +28,11 @@ class Partition : public OrtNodeComputeInfo {
     std::optional<Tensor> small_default;
   };
 
+  struct BuiltInInput {
+    size_t position = 0;
+    std::atomic<const void*> default_address;  // known after the first run, and then fixed
+  };
+
   // An engine, and which of the fused node's inputs it takes.
   struct Variant {
     std::shared_ptr<Engine> engine;
@@ -41,7 +48,7 @@ class Partition : public OrtNodeComputeInfo {
 
   // Weights that the model also lists as inputs are built into `usual_`. The first run that overrides one makes
   // `general_`, which takes them all as inputs.
-  std::vector<size_t> built_in_inputs_;
+  std::deque<BuiltInInput> built_in_inputs_;
   std::mutex general_mutex_;
   Model general_model_;
   Variant general_;

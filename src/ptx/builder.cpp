@@ -300,6 +300,16 @@ void for_range(const Value& begin, const Value& end, const Value& step, const st
   });
 }
 
+Values get_all(std::span<const Variable> variables) {
+  Values values;
+  for (const Variable& variable : variables) values.push_back(variable.get());
+  return values;
+}
+
+void set_all(std::span<const Variable> variables, std::span<const Value> values) {
+  for (size_t number = 0; number < variables.size(); ++number) variables[number].set(values[number]);
+}
+
 void exit_if(const Value& condition) { emit("ret", condition); }
 
 }  // namespace kiln::ptx

@@ -73,6 +73,9 @@ class Variable {
   Value register_;
 };
 
+Values get_all(std::span<const Variable> variables);
+void set_all(std::span<const Variable> variables, std::span<const Value> values);
+
 // Collects one kernel. While it lives, it is the kernel that its thread builds.
 class Builder {
  public:

@@ -14,6 +14,12 @@ std::string_view state_space(Space space) {
   return space == Space::Shared ? "shared" : space == Space::Cluster ? "shared::cluster" : "global";
 }
 
+std::string_view caching_of(Space space) {
+  if (space != Space::Streamed) return space == Space::ReadOnly ? ".nc" : space == Space::Coherent ? ".cg" : "";
+  require_ptx_version(74);
+  return ".nc.L1::no_allocate.L2::128B";
+}
+
 std::string access_type(int bytes) { return bytes <= 4 ? format("u{}", 8 * bytes) : format("v{}.u32", bytes / 4); }
 
 std::string operand_list(std::span<const Value> words) {
@@ -103,9 +109,8 @@ Values load_words(const Address& address, int bytes, const Value& guard) {
   Values words(static_cast<size_t>(std::max(bytes / 4, 1)), zero_word());
   if (guard.is(0)) return words;
   for (Value& word : words) word = guard.is(1) ? new_register(Type::U32) : Variable(zero_word()).storage();
-  const char* caching = address.space == Space::ReadOnly ? ".nc" : address.space == Space::Coherent ? ".cg" : "";
-  emit(format("ld.{}{}.{} {}, {}", state_space(address.space), caching, access_type(bytes), operand_list(words),
-              address.text()),
+  emit(format("ld.{}{}.{} {}, {}", state_space(address.space), caching_of(address.space), access_type(bytes),
+              operand_list(words), address.text()),
        guard);
   return words;
 }
@@ -203,5 +208,9 @@ Value atomic_compare_exchange(const Address& address, const Value& expected, con
 void fence_device() { emit("fence.acq_rel.gpu"); }
 
 void prefetch_to_l2(const Address& address, const Value& guard) { emit("prefetch.global.L2 " + address.text(), guard); }
+
+void prefetch_range_to_l2(const Address& address, const Value& bytes, const Value& guard) {
+  emit(format("cp.async.bulk.prefetch.L2.global {}, {}", address.text(), bytes), guard);
+}
 
 }  // namespace kiln::ptx

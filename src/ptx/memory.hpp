@@ -12,6 +12,7 @@ namespace kiln::ptx {
 enum class Space : uint8_t {
   Global,
   ReadOnly,  // global memory that no running kernel writes
+  Streamed,  // the same, for what the block reads once
   Coherent,  // global memory that other blocks of this kernel write: bypasses L1
   Shared,
   Cluster,  // the shared memory of any block of the cluster
@@ -60,5 +61,7 @@ Value atomic_compare_exchange(const Address& address, const Value& expected, con
 // Orders the thread's accesses before and after it, as the whole GPU sees them.
 void fence_device();
 void prefetch_to_l2(const Address& address, const Value& guard = true);
+// The same for whole chunks of 16 bytes, with one instruction. From sm_90.
+void prefetch_range_to_l2(const Address& address, const Value& bytes, const Value& guard);
 
 }  // namespace kiln::ptx

@@ -19,9 +19,9 @@ void wait_for_phase(const Address& barrier, const Value& parity) {
 
 }  // namespace
 
-void StageRing::initialize(int reading_warps) const {
+void StageRing::initialize(int reading_warps, int writing_warps) const {
   for (int stage = 0; stage < stages_; ++stage) {
-    emit(format("mbarrier.init.shared::cta.b64 {}, 1", arrival(stage).text()));
+    emit(format("mbarrier.init.shared::cta.b64 {}, {}", arrival(stage).text(), 1 + writing_warps));
     emit(format("mbarrier.init.shared::cta.b64 {}, {}", (arrival(stage) + kBarrierBytes).text(), reading_warps));
   }
 }
@@ -33,6 +33,12 @@ void StageRing::wait_until_free(const Value& turn) const {
 
 void StageRing::expect(const Value& turn, int bytes) const {
   emit(format("mbarrier.arrive.expect_tx.shared::cta.b64 _, {}, {}", arrival(turn).text(), bytes));
+}
+
+void StageRing::hand_over(const Value& turn) const {
+  emit("fence.proxy.async.shared::cta");
+  sync_warp();
+  emit(format("mbarrier.arrive.shared::cta.b64 _, {}", arrival(turn).text()), lane_index() == 0);
 }
 
 void StageRing::wait_until_full(const Value& turn) const { wait_for_phase(arrival(turn), lap_parity(turn)); }

@@ -14,13 +14,16 @@ class StageRing {
   static int bytes_for(int stages) { return 16 * stages; }
 
   // By one thread, before publish_barriers and a barrier of the block.
-  void initialize(int reading_warps) const;
+  void initialize(int reading_warps, int writing_warps = 0) const;
   Value stage_of(const Value& turn) const { return turn.assume_natural() % stages_; }
 
   // For the thread that fills.
   void wait_until_free(const Value& turn) const;
   void expect(const Value& turn, int bytes) const;
   Address arrival(const Value& turn) const { return barriers_ + stage_of(turn) * 16; }
+
+  // For whole warps that have filled their part with ordinary stores.
+  void hand_over(const Value& turn) const;
 
   // For whole warps that read.
   void wait_until_full(const Value& turn) const;

@@ -49,6 +49,12 @@ Value ballot(const Value& condition) {
   return lanes;
 }
 
+Value fold(std::span<const Value> values, const Combine& combine) {
+  if (values.size() == 1) return values[0];
+  const Value first = fold(values.first(values.size() / 2), combine);
+  return combine(first, fold(values.subspan(values.size() / 2), combine));
+}
+
 Value reduce_lanes(Value x, const Combine& combine, int first_mask, int end_mask) {
   for (int mask = first_mask; mask < end_mask; mask *= 2) x = combine(x, shuffle_xor(x, mask));
   return x;

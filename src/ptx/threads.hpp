@@ -31,6 +31,8 @@ Value shuffle_down(const Value& x, const Value& distance);
 Value ballot(const Value& condition);  // U32
 
 using Combine = std::function<Value(const Value&, const Value&)>;
+// Combines values as a tree, which keeps chains short.
+Value fold(std::span<const Value> values, const Combine& combine);
 // Combines the lanes that differ only in the bits from `first_mask` up to but not including `end_mask`.
 Value reduce_lanes(Value x, const Combine& combine, int first_mask = 1, int end_mask = kWarpSize);
 

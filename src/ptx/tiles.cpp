@@ -33,12 +33,14 @@ Address SharedTile::at(const Address& start, const Value& row, const Value& chun
 void ChunkCopies::copy(const Address& to, const Address& from, const Value& wanted, const Value& inside,
                        bool is_reread) {
   if (!target().has_async_copy()) {
-    held_.push_back({to, load_words(from, kChunk, wanted & inside), wanted});
-    return;
+    return finish_later(
+        [=, words = load_words(from, kChunk, wanted & inside)] { store_words(to, words, kChunk, wanted); });
   }
   const std::string size = inside.is(1) ? "" : ", " + to_register(select(inside, kChunk, 0)).text();
   emit(format("cp.async.{}.shared.global {}, {}, 16{}", is_reread ? "ca" : "cg", to.text(), from.text(), size), wanted);
 }
+
+void ChunkCopies::finish_later(Body store) { stores_.push_back(std::move(store)); }
 
 void ChunkCopies::commit() {
   if (target().has_async_copy()) emit("cp.async.commit_group");
@@ -46,8 +48,8 @@ void ChunkCopies::commit() {
 
 void ChunkCopies::wait(int unfinished) {
   if (target().has_async_copy()) emit(format("cp.async.wait_group {}", unfinished));
-  for (const Held& chunk : held_) store_words(chunk.to, chunk.words, kChunk, chunk.wanted);
-  held_.clear();
+  for (const Body& store : stores_) store();
+  stores_.clear();
 }
 
 void copy_word_async(const Address& to, const Address& from, const Value& wanted, const Value& inside) {

@@ -34,17 +34,14 @@ class ChunkCopies {
   // again is worth its place in L1.
   void copy(const Address& to, const Address& from, const Value& wanted, const Value& inside = true,
             bool is_reread = false);
+  // For a copy through registers: `store` runs at the next wait.
+  void finish_later(Body store);
   void commit();
   // Waits until at most so many committed groups are unfinished. Call it in the scope of the copies.
   void wait(int unfinished);
 
  private:
-  struct Held {
-    Address to;
-    Values words;
-    Value wanted;
-  };
-  std::vector<Held> held_;
+  std::vector<Body> stores_;
 };
 
 // Four bytes, in the group that a ChunkCopies commits next. Only where the GPU has asynchronous copies.

@@ -74,12 +74,13 @@ ProgramPtr PlanSet::choose(std::span<const int64_t> symbols, bool wide_indices, 
   ProgramPtr program;
   if (mode_ != Specialize::None) {
     std::unique_lock lock(mutex_);
-    if (!best_entry(symbols, mode_ == Specialize::Eager)) {
+    const EntryPtr known = best_entry(symbols, mode_ == Specialize::Eager);
+    if (!known || (mode_ == Specialize::Lazy && known->specialty.free_count(graph_) > 0)) {
       lock.unlock();
       std::unique_lock eager_lock(eager_mutex_, std::defer_lock);
       if (mode_ == Specialize::Eager) eager_lock.lock();
       lock.lock();
-      const EntryPtr entry = best_entry(symbols, false) ? nullptr : entry_for_new_shape(symbols);
+      const EntryPtr entry = !known && best_entry(symbols, false) ? nullptr : entry_for_new_shape(symbols);
       lock.unlock();
       if (entry) begin(entry, capturing);
       lock.lock();
@@ -149,14 +150,23 @@ PlanSet::EntryPtr PlanSet::add_entry(Specialty specialty, bool may_evict) {
   return entries_.back();
 }
 
-// A stream of new shapes gets one plan, in which what keeps changing is free.
+// A stream of new shapes gets one plan, in which what keeps changing is free, and another if less does later.
 PlanSet::EntryPtr PlanSet::entry_for_new_shape(std::span<const int64_t> symbols) {
   if (services_.options.deterministic) return add_entry(Specialty::exact(graph_, symbols, false), true);
   if (samples_.size() == kSamples) samples_.erase(samples_.begin());
   samples_.emplace_back(symbols.begin(), symbols.end());
   if (mode_ == Specialize::Eager) return add_entry(Specialty::covering(graph_, samples_, kMostEagerValues), true);
   if (samples_.size() < kSamples) return nullptr;
-  return add_entry(Specialty::covering(graph_, std::exchange(samples_, {}), 1), false);
+  // The plan is tuned for the last sample, so that should be a middling one.
+  std::vector<std::vector<int64_t>> samples = std::exchange(samples_, {});
+  std::ranges::sort(samples);
+  std::swap(samples[kSamples / 2], samples.back());
+  Specialty specialty = Specialty::covering(graph_, samples, 1);
+  const bool is_covered = std::ranges::any_of(entries_, [&](const EntryPtr& entry) {
+    return entry->specialty.free_count(graph_) <= specialty.free_count(graph_) &&
+           std::ranges::all_of(samples, [&](const auto& sample) { return entry->specialty.serves(sample); });
+  });
+  return is_covered ? nullptr : add_entry(std::move(specialty), false);
 }
 
 ProgramPtr PlanSet::generic(bool wide_indices, int threads) {

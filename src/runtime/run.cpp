@@ -413,8 +413,11 @@ bool Run::clobbers_input(Replay& replay, BufferId buffer) const {
   known.clobbers_input = std::ranges::any_of(program.inputs, [&](BufferId input) {
     const CUdeviceptr address = replay.binding.address_of(input);
     if (address >= begin + output.bytes || program.uses[input].last < program.uses[buffer].first) return false;
-    const RunInput& given = inputs_[program.plan.buffers[input].number];
-    return begin < address + bytes_of(given.type, given.shape);
+    const int source = program.plan.buffers[input].number;
+    const int64_t bytes = bytes_of(inputs_[source].type, inputs_[source].shape);
+    const bool is_update =
+        source == program.plan.buffers[buffer].updated_input && address == begin && bytes == output.bytes;
+    return !is_update && begin < address + bytes;
   });
   return known.clobbers_input;
 }

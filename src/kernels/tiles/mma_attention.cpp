@@ -83,10 +83,10 @@ class MmaAttention {
     await_copies();
 
     const ptx::Accumulators outputs(tactic_.row_tiles, tiles_.output_tiles);
-    OnlineSoftmax softmax(kernel_, group_, tactic_.row_tiles, batch_, first_row);
+    GroupSoftmax softmax(kernel_, group_, tactic_.row_tiles, batch_, first_row);
     attend(softmax, outputs);
     softmax.join_warps(outputs, owner, tactic_.warps_along_rows, slice, tactic_.warps_along_keys);
-    softmax.normalize(outputs);
+    softmax.finish(outputs);
     Epilogue(kernel_, group_,
              {tactic_.rows(), tiles_.output_tiles * ptx::kMmaColumns, tactic_.row_tiles, tiles_.output_tiles, 2},
              batch_, first_row, 0)
@@ -141,7 +141,7 @@ class MmaAttention {
     ptx::sync_block();
   }
 
-  void attend(OnlineSoftmax& softmax, const ptx::Accumulators& outputs) {
+  void attend(GroupSoftmax& softmax, const ptx::Accumulators& outputs) {
     const int head_steps = tiles_.query.chunks_per_row() / ptx::kChunksPerStep;
     const auto load_queries = [&](int step) {
       return ptx::load_left({tiles_.query, ptx::shared_memory(), warp_row_, 0}, tactic_.row_tiles, step, type_);
@@ -166,7 +166,7 @@ class MmaAttention {
                       ptx::load_right({tiles_.key, keys_in(stage), warp_key_, 0}, scores.column_tiles(), step, type_),
                       type_);
       }
-      OnlineSoftmax::rescale(outputs, softmax.weigh(scores, first_key + warp_key_, tactic_.keys()));
+      OnlineSoftmax::rescale(outputs, softmax.weigh_keys(scores, first_key + warp_key_, tactic_.keys()));
       for (int step = 0; step < tactic_.warp_keys * size_of(type_) / (ptx::kChunksPerStep * kChunkBytes); ++step) {
         const ptx::Values values = ptx::load_right_transposed({tiles_.value, values_in(stage), warp_key_, 0},
                                                               outputs.column_tiles(), step, type_);

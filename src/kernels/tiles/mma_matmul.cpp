@@ -206,8 +206,7 @@ class MmaMatMul {
         return await_stage();
       }
 
-      ptx::Values current;
-      for (const ptx::Variable& word : held) current.push_back(word.get());
+      ptx::Values current = ptx::get_all(held);
       const size_t left_words = 4 * static_cast<size_t>(sums.row_tiles());
       for (int step = 0; step < steps_; ++step) {
         const bool is_last = step + 1 == steps_;
@@ -219,7 +218,7 @@ class MmaMatMul {
         multiply(sums, std::span(current).first(left_words), std::span(current).subspan(left_words));
         current = next;
       }
-      for (size_t word = 0; word < held.size(); ++word) held[word].set(current[word]);
+      ptx::set_all(held, current);
     });
     copies_.wait(0);
   }

@@ -30,28 +30,18 @@ std::optional<float> plain_scale(const Expr& score) {
 // A row with no key yet must not subtract infinity from itself.
 ptx::Value finite(const ptx::Value& maximum) { return ptx::select(maximum == kMinusInfinity, 0.0F, maximum); }
 
-ptx::Value fold(std::span<const ptx::Value> values, const ptx::Combine& combine) {
-  if (values.size() == 1) return values[0];
-  const ptx::Value first = fold(values.first(values.size() / 2), combine);
-  return combine(first, fold(values.subspan(values.size() / 2), combine));
-}
-
 ptx::Value larger(const ptx::Value& a, const ptx::Value& b) { return ptx::max(a, b); }
 ptx::Value sum(const ptx::Value& a, const ptx::Value& b) { return a + b; }
+
+const Attention& attention_of(const KernelWriter& kernel, const Group& group) {
+  return std::get<Attention>(kernel.context().graph().nodes[group.anchor].primitive);
+}
 
 int statistics_bytes(int row_tiles, int warps) { return 2 * row_tiles * 4 * ptx::kWarpSize * warps; }
 
 }  // namespace
 
-OnlineSoftmax::OnlineSoftmax(KernelWriter& kernel, const Group& group, int row_tiles, const ptx::Value& batch,
-                             const ptx::Value& first_row, int row_tile_pitch)
-    : kernel_(kernel),
-      group_(group),
-      attention_(std::get<Attention>(kernel.context().graph().nodes[group.anchor].primitive)),
-      scale_(plain_scale(attention_.score)),
-      batch_(ptx::convert(batch, kernel.index_type())),
-      first_row_(ptx::convert(first_row, kernel.index_type())),
-      row_tile_pitch_(row_tile_pitch) {
+OnlineSoftmax::OnlineSoftmax(const Expr& score, int row_tiles) : scale_(plain_scale(score)) {
   for (int row = 0; row < 2 * row_tiles; ++row) {
     maxima_.emplace_back(kMinusInfinity);
     sums_.emplace_back(0.0F);
@@ -64,58 +54,25 @@ ptx::Value OnlineSoftmax::weight(const ptx::Value& score, const ptx::Value& maxi
   return ptx::exp2_approximate(ptx::fma(score, *scale_ * kLog2E, maximum * (-*scale_ * kLog2E)));
 }
 
-void OnlineSoftmax::apply_score(const ptx::Accumulators& products, const ptx::Value& first_key) {
-  constexpr int kLaneAxis = 3;
-  const int lanes = attention_.keys.is_multiple_of(2) ? 2 : 1;
-  const Dim vectors = floor_div(attention_.keys, lanes);
-  const Index axes = axes_of(Shape{group_.extents[kBatchAxis], group_.extents[kRowAxis], vectors, lanes});
-  const Expr score = attention_.score.at(Index{axes[0], axes[1], 0, axes[2] * lanes + axes[kLaneAxis], 0});
-  ExpressionWriter writer(kernel_, kLaneAxis, lanes, ptx::Accuracy::Full);
-  const ptx::Value lane = ptx::convert(ptx::lane_index(), kernel_.index_type());
-
-  for (int column = 0; column < 2 * products.column_tiles(); column += lanes) {
-    const ptx::Value key =
-        (ptx::convert(first_key, kernel_.index_type()) + lane % 4 * 2) / lanes + (column / 2 * 8 + column % 2) / lanes;
-    for (int row = 0; row < 2 * products.row_tiles(); ++row) {
-      const ptx::Value query = first_row_ + lane / 4 + (row / 2 * row_tile_pitch_ + row % 2 * 8);
-      ExpressionWriter::Site site{{batch_, ptx::min(query, kernel_.size(group_.extents[kRowAxis]) - 1).assume_natural(),
-                                   ptx::min(key, kernel_.size(vectors) - 1).assume_natural()},
-                                  {Values{}}};
-      for (int next = 0; next < lanes; ++next) site.results[0].push_back(products.at(row, column + next).get());
-      const Values scores = writer.evaluate(score, site);
-      for (int next = 0; next < lanes; ++next) products.at(row, column + next).set(scores[next]);
-    }
-  }
+ptx::Value OnlineSoftmax::factor(const ptx::Value& old_maximum, const ptx::Value& maximum) const {
+  return ptx::exp2_approximate((old_maximum - finite(maximum)) * (scale_.value_or(1) * kLog2E));
 }
 
-Values OnlineSoftmax::weigh(const ptx::Accumulators& products, const ptx::Value& first_key, int keys_per_tile) {
+Values OnlineSoftmax::weigh(const ptx::Accumulators& products) {
   const int columns = 2 * products.column_tiles();
-  if (!scale_) apply_score(products, first_key);
-  if (!attention_.keys.is_multiple_of(keys_per_tile)) {
-    const ptx::Value remaining = kernel_.size(attention_.keys, ptx::Type::I32) - first_key;
-    ptx::if_then(remaining < products.column_tiles() * ptx::kMmaColumns, [&] {
-      for (int column = 0; column < columns; ++column) {
-        const ptx::Value exists = column / 2 * 8 + column % 2 < remaining - ptx::lane_index() % 4 * 2;
-        for (int row = 0; row < 2 * products.row_tiles(); ++row) {
-          products.at(row, column).set(ptx::select(exists, products.at(row, column).get(), kMinusInfinity));
-        }
-      }
-    });
-  }
-
   Values factors;
   for (int row = 0; row < 2 * products.row_tiles(); ++row) {
     Values scores;
     for (int column = 0; column < columns; ++column) scores.push_back(products.at(row, column).get());
     const ptx::Value before = maxima_[row].get();
-    const ptx::Value maximum = larger(before, ptx::reduce_lanes(fold(scores, larger), larger, 1, kLanesPerRow));
+    const ptx::Value maximum = larger(before, ptx::reduce_lanes(ptx::fold(scores, larger), larger, 1, kLanesPerRow));
     maxima_[row].set(maximum);
-    factors.push_back(ptx::exp2_approximate((before - finite(maximum)) * (scale_.value_or(1) * kLog2E)));
+    factors.push_back(factor(before, maximum));
     for (int column = 0; column < columns; ++column) {
       scores[column] = weight(scores[column], finite(maximum));
       products.at(row, column).set(scores[column]);
     }
-    sums_[row].set(ptx::fma(sums_[row].get(), factors.back(), fold(scores, sum)));
+    sums_[row].set(ptx::fma(sums_[row].get(), factors.back(), ptx::fold(scores, sum)));
   }
   return factors;
 }
@@ -142,13 +99,7 @@ void OnlineSoftmax::join_warps(const ptx::Accumulators& outputs, const ptx::Valu
                               bytes_to_sum_across_warps(static_cast<int>(outputs.all().size()), owners, slices) +
                               (owner * (slices * warp_bytes) + ptx::lane_index() * (4 * rows));
   const ptx::Address sums = maxima + owners * slices * warp_bytes;
-  const auto read = [](const std::vector<ptx::Variable>& variables) {
-    Values values;
-    for (const ptx::Variable& variable : variables) values.push_back(variable.get());
-    return values;
-  };
-
-  const Values own = read(maxima_);
+  const Values own = ptx::get_all(maxima_);
   ptx::store_vector(maxima + slice * warp_bytes, DType::F32, own);
   ptx::sync_block();
   Values overall = own;
@@ -158,11 +109,11 @@ void OnlineSoftmax::join_warps(const ptx::Accumulators& outputs, const ptx::Valu
   }
   Values factors;
   for (int row = 0; row < rows; ++row) {
-    factors.push_back(ptx::exp2_approximate((own[row] - finite(overall[row])) * (scale_.value_or(1) * kLog2E)));
+    factors.push_back(factor(own[row], overall[row]));
     sums_[row].set(sums_[row].get() * factors[row]);
   }
   rescale(outputs, factors);
-  ptx::store_vector(sums + slice * warp_bytes, DType::F32, read(sums_));
+  ptx::store_vector(sums + slice * warp_bytes, DType::F32, ptx::get_all(sums_));
   sum_across_warps(outputs, owner, owners, slice, slices);
   for (int other = 1; other < slices; ++other) {
     const Values theirs = ptx::load_vector(sums + other * warp_bytes, DType::F32, rows);
@@ -170,16 +121,107 @@ void OnlineSoftmax::join_warps(const ptx::Accumulators& outputs, const ptx::Valu
   }
 }
 
-void OnlineSoftmax::normalize(const ptx::Accumulators& outputs) {
-  for (int row = 0; row < 2 * outputs.row_tiles(); ++row) {
-    const ptx::Value total = ptx::reduce_lanes(sums_[row].get(), sum, 1, kLanesPerRow);
-    const ptx::Value factor = ptx::divide(ptx::Value::real(ptx::Type::F32, 1), total, ptx::Accuracy::Half);
-    ptx::Value is_zero = attention_.masked_rows_are_zero ? ~(total > 0.0F) : ptx::Value(false);
-    if (attention_.keys.range().min <= 0) is_zero = is_zero | (kernel_.size(attention_.keys) == 0);
+Values OnlineSoftmax::state(const ptx::Accumulators& outputs) const {
+  Values state = ptx::get_all(maxima_);
+  for (const Values& more : {ptx::get_all(sums_), ptx::get_all(outputs.all())})
+    state.insert(state.end(), more.begin(), more.end());
+  return state;
+}
+
+void OnlineSoftmax::merge(const ptx::Accumulators& outputs, std::span<const ptx::Value> state) {
+  const size_t rows = maxima_.size();
+  for (size_t row = 0; row < rows; ++row) {
+    const ptx::Value maximum = larger(maxima_[row].get(), state[row]);
+    const ptx::Value ours = factor(maxima_[row].get(), maximum);
+    const ptx::Value theirs = factor(state[row], maximum);
+    maxima_[row].set(maximum);
+    sums_[row].set(sums_[row].get() * ours + state[rows + row] * theirs);
     for (int column = 0; column < 2 * outputs.column_tiles(); ++column) {
-      outputs.at(row, column).set(ptx::select(is_zero, 0.0F, outputs.at(row, column).get() * factor));
+      const ptx::Variable& output = outputs.at(static_cast<int>(row), column);
+      output.set(output.get() * ours + state[2 * rows + (&output - outputs.all().data())] * theirs);
     }
   }
+}
+
+void OnlineSoftmax::clear(const ptx::Accumulators& outputs) {
+  for (const ptx::Variable& maximum : maxima_) maximum.set(kMinusInfinity);
+  for (const ptx::Variable& total : sums_) total.set(0.0F);
+  for (const ptx::Variable& output : outputs.all()) output.set(0.0F);
+}
+
+void OnlineSoftmax::add_sinks(const ptx::Accumulators& outputs, const Values& scores) {
+  Values state;
+  for (const ptx::Value& score : scores) state.push_back(score * (1 / scale_.value_or(1)));
+  state.resize(2 * scores.size(), 1.0F / kLanesPerRow);
+  state.resize(state.size() + outputs.all().size(), 0.0F);
+  merge(outputs, state);
+}
+
+void OnlineSoftmax::normalize(const ptx::Accumulators& outputs, bool masked_rows_are_zero,
+                              const ptx::Value& has_no_keys) {
+  for (int row = 0; row < 2 * outputs.row_tiles(); ++row) {
+    const ptx::Value total = ptx::reduce_lanes(sums_[row].get(), sum, 1, kLanesPerRow);
+    const ptx::Value inverse = ptx::divide(ptx::Value::real(ptx::Type::F32, 1), total, ptx::Accuracy::Half);
+    const ptx::Value is_zero = (masked_rows_are_zero ? ~(total > 0.0F) : ptx::Value(false)) | has_no_keys;
+    for (int column = 0; column < 2 * outputs.column_tiles(); ++column) {
+      outputs.at(row, column).set(ptx::select(is_zero, 0.0F, outputs.at(row, column).get() * inverse));
+    }
+  }
+}
+
+GroupSoftmax::GroupSoftmax(KernelWriter& kernel, const Group& group, int row_tiles, const ptx::Value& batch,
+                           const ptx::Value& first_row, int row_tile_pitch)
+    : OnlineSoftmax(attention_of(kernel, group).score, row_tiles),
+      kernel_(kernel),
+      group_(group),
+      attention_(attention_of(kernel, group)),
+      batch_(ptx::convert(batch, kernel.index_type())),
+      first_row_(ptx::convert(first_row, kernel.index_type())),
+      row_tile_pitch_(row_tile_pitch) {}
+
+void GroupSoftmax::apply_score(const ptx::Accumulators& products, const ptx::Value& first_key) {
+  constexpr int kLaneAxis = 3;
+  const int lanes = attention_.keys.is_multiple_of(2) ? 2 : 1;
+  const Dim vectors = floor_div(attention_.keys, lanes);
+  const Index axes = axes_of(Shape{group_.extents[kBatchAxis], group_.extents[kRowAxis], vectors, lanes});
+  const Expr score = attention_.score.at(Index{axes[0], axes[1], 0, axes[2] * lanes + axes[kLaneAxis], 0});
+  ExpressionWriter writer(kernel_, kLaneAxis, lanes, ptx::Accuracy::Full);
+  const ptx::Value lane = ptx::convert(ptx::lane_index(), kernel_.index_type());
+
+  for (int column = 0; column < 2 * products.column_tiles(); column += lanes) {
+    const ptx::Value key =
+        (ptx::convert(first_key, kernel_.index_type()) + lane % 4 * 2) / lanes + (column / 2 * 8 + column % 2) / lanes;
+    for (int row = 0; row < 2 * products.row_tiles(); ++row) {
+      const ptx::Value query = first_row_ + lane / 4 + (row / 2 * row_tile_pitch_ + row % 2 * 8);
+      ExpressionWriter::Site site{{batch_, ptx::min(query, kernel_.size(group_.extents[kRowAxis]) - 1).assume_natural(),
+                                   ptx::min(key, kernel_.size(vectors) - 1).assume_natural()},
+                                  {Values{}}};
+      for (int next = 0; next < lanes; ++next) site.results[0].push_back(products.at(row, column + next).get());
+      const Values scores = writer.evaluate(score, site);
+      for (int next = 0; next < lanes; ++next) products.at(row, column + next).set(scores[next]);
+    }
+  }
+}
+
+Values GroupSoftmax::weigh_keys(const ptx::Accumulators& products, const ptx::Value& first_key, int keys_per_tile) {
+  if (!takes_products()) apply_score(products, first_key);
+  if (!attention_.keys.is_multiple_of(keys_per_tile)) {
+    const ptx::Value remaining = kernel_.size(attention_.keys, ptx::Type::I32) - first_key;
+    ptx::if_then(remaining < products.column_tiles() * ptx::kMmaColumns, [&] {
+      for (int column = 0; column < 2 * products.column_tiles(); ++column) {
+        const ptx::Value exists = column / 2 * 8 + column % 2 < remaining - ptx::lane_index() % 4 * 2;
+        for (int row = 0; row < 2 * products.row_tiles(); ++row) {
+          products.at(row, column).set(ptx::select(exists, products.at(row, column).get(), kMinusInfinity));
+        }
+      }
+    });
+  }
+  return weigh(products);
+}
+
+void GroupSoftmax::finish(const ptx::Accumulators& outputs) {
+  normalize(outputs, attention_.masked_rows_are_zero,
+            attention_.keys.range().min > 0 ? ptx::Value(false) : kernel_.size(attention_.keys) == 0);
 }
 
 }  // namespace kiln

@@ -12,12 +12,13 @@ namespace kiln {
 // outputs so far whenever a row's maximum grows.
 class OnlineSoftmax {
  public:
-  // The warp's rows start at `first_row`, in tiles `row_tile_pitch` apart.
-  OnlineSoftmax(KernelWriter& kernel, const Group& group, int row_tiles, const ptx::Value& batch,
-                const ptx::Value& first_row, int row_tile_pitch = ptx::kMmaRows);
+  OnlineSoftmax(const Expr& score, int row_tiles);
 
-  // Turns the products for the keys from `first_key` into weights, in place. Gives the factor for each row's outputs.
-  ptx::Values weigh(const ptx::Accumulators& products, const ptx::Value& first_key, int keys_per_tile);
+  // If the score is only a factor times the product, the product may stand for it.
+  bool takes_products() const { return scale_.has_value(); }
+
+  // Turns scores into weights, in place. Gives the factor for each row's outputs.
+  ptx::Values weigh(const ptx::Accumulators& scores);
   static void rescale(const ptx::Accumulators& outputs, const ptx::Values& factors);
 
   // Joins `slices` warps that had the same queries and other keys, through shared memory that nobody uses any more.
@@ -26,21 +27,45 @@ class OnlineSoftmax {
                   int slices);
   static int bytes_to_join(int row_tiles, int column_tiles, int owners, int slices);
 
-  void normalize(const ptx::Accumulators& outputs);
+  // All that a lane knows, as a multiple of four F32s, and the way to add another's.
+  ptx::Values state(const ptx::Accumulators& outputs) const;
+  void merge(const ptx::Accumulators& outputs, std::span<const ptx::Value> state);
+  void clear(const ptx::Accumulators& outputs);
+  // Adds, for each row, a key that has a score and no value.
+  void add_sinks(const ptx::Accumulators& outputs, const ptx::Values& scores);
+
+  void normalize(const ptx::Accumulators& outputs, bool masked_rows_are_zero = false,
+                 const ptx::Value& has_no_keys = false);
+
+ private:
+  ptx::Value weight(const ptx::Value& score, const ptx::Value& maximum) const;
+  ptx::Value factor(const ptx::Value& old_maximum, const ptx::Value& maximum) const;
+
+  std::optional<float> scale_;  // it joins the exponent's factor
+  std::vector<ptx::Variable> maxima_;
+  std::vector<ptx::Variable> sums_;  // of the lane's own columns
+};
+
+// The softmax of an Attention group, with its score and its last key.
+class GroupSoftmax : public OnlineSoftmax {
+ public:
+  // The warp's rows start at `first_row`, in tiles `row_tile_pitch` apart.
+  GroupSoftmax(KernelWriter& kernel, const Group& group, int row_tiles, const ptx::Value& batch,
+               const ptx::Value& first_row, int row_tile_pitch = ptx::kMmaRows);
+
+  // For the products with the keys from `first_key`.
+  ptx::Values weigh_keys(const ptx::Accumulators& products, const ptx::Value& first_key, int keys_per_tile);
+  void finish(const ptx::Accumulators& outputs);
 
  private:
   void apply_score(const ptx::Accumulators& products, const ptx::Value& first_key);
-  ptx::Value weight(const ptx::Value& score, const ptx::Value& maximum) const;
 
   KernelWriter& kernel_;
   const Group& group_;
   const Attention& attention_;
-  std::optional<float> scale_;  // if the score is only that times the product, it joins the exponent's factor
   ptx::Value batch_;
   ptx::Value first_row_;
   int row_tile_pitch_;
-  std::vector<ptx::Variable> maxima_;
-  std::vector<ptx::Variable> sums_;  // of the lane's own columns
 };
 
 }  // namespace kiln

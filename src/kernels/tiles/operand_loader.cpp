@@ -15,6 +15,11 @@ OperandLoader::OperandLoader(KernelWriter& kernel, const Product& product, Side 
       tile_(tile),
       own_row_(ptx::thread_index() / tile.chunks_per_row()),
       own_chunk_(ptx::thread_index() % tile.chunks_per_row()) {
+  if (side == Side::Right && product.quantized) {
+    expanding_.emplace(kernel, *product.quantized, tile,
+                       ExpandingLoader::Place{product.columns, rows.first, rows.run, ptx::thread_index(), threads});
+    return;
+  }
   const Dim& count = side == Side::Left ? product.rows : product.columns;
   const int element_bytes = size_of(product.type);
   const int rows_per_pass = threads / tile.chunks_per_row();
@@ -63,6 +68,10 @@ void OperandLoader::prefetch(const ptx::Value& begin, const ptx::Value& end) con
 
 void OperandLoader::copy(ptx::ChunkCopies& copies, const ptx::Address& to, const ptx::Value& depth_tile,
                          const ptx::Value& wanted) const {
+  if (expanding_) {
+    return copies.finish_later(
+        [=, this, words = expanding_->fetch(depth_tile, wanted)] { expanding_->store(words, to, wanted); });
+  }
   const int element_bytes = size_of(product_.type);
   const int chunk = kChunkBytes / element_bytes;
   const int tile_depth = tile_.chunks_per_row() * chunk;

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "kernels/tiles/expanding_loader.hpp"
 #include "kernels/tiles/product.hpp"
 #include "ptx/tiles.hpp"
 
@@ -46,6 +47,7 @@ class OperandLoader {
   ptx::Value own_row_;
   ptx::Value own_chunk_;
   std::vector<Row> rows_;
+  std::optional<ExpandingLoader> expanding_;
 };
 
 }  // namespace kiln

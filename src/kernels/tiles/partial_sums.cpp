@@ -71,14 +71,7 @@ void sum_across_cluster(const ptx::Accumulators& sums, const ptx::Address& buffe
   for (int other = 0; other + 1 < blocks; ++other) load_sums(sums, own + other * bytes_of(sums), true);
 }
 
-void sum_across_blocks(KernelWriter& kernel, const ptx::Accumulators& sums, const ptx::Value& owner, const Dim& owners,
-                       const ptx::Value& slice, int slices) {
-  if (slices == 1) return;
-  const ptx::Address all = kernel.writes(kernel.context().add_scratch(owners * slices * bytes_of(sums)));
-  const ptx::Address counter = kernel.writes(kernel.context().add_counters(owners * 4)).element(owner, 4);
-  const ptx::Address own = all.element(owner, slices * bytes_of(sums)) + ptx::lane_index() * kLaneBytes;
-  store_sums(sums, own.element(slice, bytes_of(sums)));
-
+void exit_unless_last(const ptx::Address& counter, const ptx::Value& count) {
   const ptx::Variable arrived(0);
   ptx::sync_warp();
   ptx::if_then(ptx::lane_index() == 0, [&] {
@@ -87,8 +80,19 @@ void sum_across_blocks(KernelWriter& kernel, const ptx::Accumulators& sums, cons
     ptx::fence_device();
   });
   ptx::sync_warp();
-  ptx::exit_if(ptx::shuffle(arrived.get(), 0) != slices - 1);
+  ptx::exit_if(ptx::shuffle(arrived.get(), 0) != count - 1);
   ptx::store(counter, DType::I32, 0, ptx::lane_index() == 0);
+}
+
+void sum_across_blocks(KernelWriter& kernel, const ptx::Accumulators& sums, const ptx::Value& owner, const Dim& owners,
+                       const ptx::Value& slice, int slices) {
+  if (slices == 1) return;
+  const ptx::Address all = kernel.writes(kernel.context().add_scratch(owners * slices * bytes_of(sums)));
+  const ptx::Address counter = kernel.writes(kernel.context().add_counters(owners * 4)).element(owner, 4);
+  const ptx::Address own = all.element(owner, slices * bytes_of(sums)) + ptx::lane_index() * kLaneBytes;
+  store_sums(sums, own.element(slice, bytes_of(sums)));
+
+  exit_unless_last(counter, slices);
   for (int other = 0; other < slices; ++other)
     load_sums(sums, own.in(ptx::Space::Coherent) + other * bytes_of(sums), other > 0);
 }

@@ -12,6 +12,9 @@ void sum_across_warps(const ptx::Accumulators& sums, const ptx::Value& owner, in
                       int slices);
 int bytes_to_sum_across_warps(int accumulators, int owners, int slices);
 
+// Of `count` warps that arrive at a counter, the last goes on and sees what the others have written.
+void exit_unless_last(const ptx::Address& counter, const ptx::Value& count);
+
 // Among `slices` warps of any blocks that have the same `owner`, through global memory. The last to arrive gets the sum
 // and the others exit.
 void sum_across_blocks(KernelWriter& kernel, const ptx::Accumulators& sums, const ptx::Value& owner, const Dim& owners,

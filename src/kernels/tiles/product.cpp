@@ -4,6 +4,7 @@
 
 #include "graph/access.hpp"
 #include "ptx/wgmma.hpp"
+#include "graph/quantized_weights.hpp"
 
 namespace kiln {
 namespace {
@@ -23,7 +24,10 @@ Product::Product(const Group& group, const Graph& graph)
     depth = matmul->depth;
     type = matmul->operand_type;
     left = {matmul->a.id(), offset_of(graph, matmul->a).at(axes)};
-    right = {matmul->b.id(), offset_of(graph, matmul->b).at(axes)};
+    const std::optional<QuantizedWeights> weights = QuantizedWeights::packed_in(graph, *matmul);
+    const Expr& elements = weights ? weights->codes : matmul->b;
+    right = {elements.id(), offset_of(graph, elements).at(axes)};
+    quantized = weights ? matmul : nullptr;
     return;
   }
   const Value& input = graph[node.inputs[0]];
@@ -51,7 +55,7 @@ int Product::row_elements() const { return ptx::swizzled_row_elements(type); }
 
 bool Product::streams_weights(const StepContext& context) const {
   constexpr int64_t kFewRows = 1024;
-  return context.graph()[right.value].kind == ValueKind::Weight && context.typical(rows) <= kFewRows &&
+  return !quantized && context.graph()[right.value].kind == ValueKind::Weight && context.typical(rows) <= kFewRows &&
          context.typical(batch * columns * depth) * size_of(type) <= context.target().l2_bytes / 4;
 }
 

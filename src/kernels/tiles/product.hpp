@@ -41,6 +41,7 @@ struct Product {
   Operand left;
   Operand right;
   std::optional<Window> window;
+  const MatMul* quantized = nullptr;  // set if `right` holds only codes
 };
 
 // Which tile a block computes. Tiles that run together share their operands' rows in L2.

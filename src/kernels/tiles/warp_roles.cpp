@@ -37,8 +37,8 @@ void TileSchedule::divide_roles(const ptx::Body& set_up, const ptx::Body& produc
     ptx::publish_barriers();
   });
   ptx::sync_block();
-  ptx::if_then(warp_ == 4 * roles_.consumers, [&] {
-    ptx::if_then(ptx::elect_one_lane(), produce);
+  ptx::if_then(warp_ >= 4 * roles_.consumers, [&] {
+    ptx::if_then(roles_.expands ? ptx::Value(true) : ptx::elect_one_lane(), produce);
     ptx::exit_if(true);
   });
 }

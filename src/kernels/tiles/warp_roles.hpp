@@ -12,9 +12,10 @@ struct WarpRoles {
   int consumers = 1;
   // The consumers have tiles of their own, so that one's epilogue runs beside the other's products.
   bool take_turns = false;
+  bool expands = false;  // a whole warpgroup produces, since weights pass through its registers
 
   int sharers() const { return take_turns ? 1 : consumers; }  // warpgroups that read a stage
-  int warps() const { return 4 * consumers + 1; }
+  int warps() const { return 4 * consumers + (expands ? 4 : 1); }
   int threads() const { return 32 * warps(); }
   // Each quarter of the register file serves a quarter of the warps.
   int register_limit(int blocks_per_processor) const;
@@ -26,7 +27,8 @@ class TileSchedule {
   // The blocks take the `tiles` in turn, if there are fewer `blocks`. Those of a cluster count as one.
   TileSchedule(KernelWriter& kernel, const WarpRoles& roles, Dim tiles, Dim blocks, const ptx::Value& block);
 
-  // Runs `set_up` and `produce` in one thread, with a barrier of the block between them. Consumers return from it.
+  // Runs `set_up` and `produce` in one thread, or `produce` in all that expand, with a barrier of the block between
+  // them. Consumers return from it.
   void divide_roles(const ptx::Body& set_up, const ptx::Body& produce) const;
 
   const ptx::Value& warp() const { return warp_; }

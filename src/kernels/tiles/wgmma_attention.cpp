@@ -149,25 +149,25 @@ class WgmmaAttention {
     ptx::commit_products();
   }
 
-  void attend_in_order(OnlineSoftmax& softmax, const ptx::Accumulators& outputs) const {
+  void attend_in_order(GroupSoftmax& softmax, const ptx::Accumulators& outputs) const {
     ptx::for_range(0, turns_, 1, [&](const Value& turn) {
       const ptx::Accumulators scores(1, tactic_.keys / ptx::kMmaColumns);
       start_scores(scores, turn);
       ptx::wait_for_products(0);
       key_ring_.release(turn);
-      OnlineSoftmax::rescale(outputs, softmax.weigh(scores, turn * tactic_.keys, tactic_.keys));
+      OnlineSoftmax::rescale(outputs, softmax.weigh_keys(scores, turn * tactic_.keys, tactic_.keys));
       start_outputs(outputs, as_weights(scores), turn);
       ptx::wait_for_products(0);
       value_ring_.release(turn);
     });
   }
 
-  void attend_overlapped(OnlineSoftmax& softmax, const ptx::Accumulators& outputs) const {
+  void attend_overlapped(GroupSoftmax& softmax, const ptx::Accumulators& outputs) const {
     const ptx::Accumulators first(1, tactic_.keys / ptx::kMmaColumns);
     start_scores(first, 0);
     ptx::wait_for_products(0);
     key_ring_.release(0);
-    softmax.weigh(first, 0, tactic_.keys);
+    softmax.weigh_keys(first, 0, tactic_.keys);
     std::vector<ptx::Variable> held;
     ptx::Values weights;
     for (const Value& word : as_weights(first)) weights.push_back(held.emplace_back(word).storage());
@@ -178,7 +178,7 @@ class WgmmaAttention {
       start_outputs(outputs, weights, turn - 1);
       ptx::wait_for_products(1);
       key_ring_.release(turn);
-      const ptx::Values factors = softmax.weigh(scores, turn * tactic_.keys, tactic_.keys);
+      const ptx::Values factors = softmax.weigh_keys(scores, turn * tactic_.keys, tactic_.keys);
       ptx::wait_for_products(0);
       value_ring_.release(turn - 1);
       OnlineSoftmax::rescale(outputs, factors);
@@ -192,14 +192,14 @@ class WgmmaAttention {
   void consume() {
     const Value first_row = block_[1] * tactic_.rows() + schedule_.warp() * ptx::kMmaRows;
     const ptx::Accumulators outputs(1, tactic_.channels / ptx::kMmaColumns);
-    OnlineSoftmax softmax(kernel_, group_, 1, block_[0], first_row);
+    GroupSoftmax softmax(kernel_, group_, 1, block_[0], first_row);
     query_ring_.wait_until_full(0);
     if (tactic_.overlaps) {
       ptx::if_then(turns_ > 0, [&] { attend_overlapped(softmax, outputs); });
     } else {
       attend_in_order(softmax, outputs);
     }
-    softmax.normalize(outputs);
+    softmax.finish(outputs);
     Epilogue(kernel_, group_, {tactic_.rows(), tactic_.channels, 1, outputs.column_tiles(), 2}, block_[0], first_row, 0)
         .write(outputs);
   }

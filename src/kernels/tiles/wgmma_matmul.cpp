@@ -2,7 +2,9 @@
 #include <cmath>
 
 #include "base/format.hpp"
+#include "graph/access.hpp"
 #include "kernels/tiles/epilogue.hpp"
+#include "kernels/tiles/expanding_loader.hpp"
 #include "kernels/tiles/families.hpp"
 #include "kernels/tiles/partial_sums.hpp"
 #include "kernels/tiles/tensor_source.hpp"
@@ -56,11 +58,12 @@ class WgmmaMatMul {
                     ? order_.count()
                     : min(order_.count(), context.target().processors * tactic.resident_blocks(context.target()))),
         depth_tiles_(ceil_div(product_.depth, product_.row_elements() * tactic.splits)),
-        run_(right_layout(product_)->reachable_run(longest_run(tactic.columns))),
-        right_(kernel_, *right_layout(product_), tactic.columns, run_),
+        run_(product_.quantized ? longest_run(tactic.columns)
+                                : right_layout(product_)->reachable_run(longest_run(tactic.columns))),
         ring_(ptx::shared_memory() + (tactic.stages * tactic.stage_bytes() + tactic.sum_bytes()), tactic.stages),
         schedule_(kernel_, tactic.roles, order_.count(), blocks_, ptx::block_index() / tactic.splits),
         split_(ptx::block_index() % tactic.splits) {
+    if (!product_.quantized) right_.emplace(kernel_, *right_layout(product_), tactic.columns, run_);
     if (product_.window) {
       window_.emplace(kernel_, product_, tactic.rows());
     } else {
@@ -71,11 +74,11 @@ class WgmmaMatMul {
   void generate() {
     ptx::let_next_kernel_start();
     const auto set_up = [&] {
-      ptx::prefetch_tensor_map(right_.map());
+      if (right_) ptx::prefetch_tensor_map(right_->map());
       ptx::prefetch_tensor_map(window_ ? window_->map() : left_->map());
-      ring_.initialize(4 * tactic_.roles.sharers());
+      ring_.initialize(4 * tactic_.roles.sharers(), right_ ? 0 : 4);
     };
-    schedule_.divide_roles(set_up, [&] { produce(); });
+    schedule_.divide_roles(set_up, [&] { right_ ? produce() : produce_and_expand(); });
     if (tactic_.splits > 1) ptx::arrive_at_cluster();
     schedule_.for_own_tiles([&](const Value& tile, const Value& ordinal) { consume(tile, ordinal); });
     kernel_.launch(product_.window ? "conv" : "matmul", {{blocks_ * tactic_.splits, 1, 1},
@@ -92,13 +95,19 @@ class WgmmaMatMul {
   ptx::Address right_in(const Value& turn) const { return left_in(turn) + tactic_.left_bytes(); }
 
   ptx::Values right_box(const TileOrder::Tile& tile, const Value& step) {
-    return right_.coordinates(tile.batch, tile.column * tactic_.columns,
-                              (split_ * kernel_.size(depth_tiles_) + step) * product_.row_elements());
+    return right_->coordinates(tile.batch, tile.column * tactic_.columns,
+                               (split_ * kernel_.size(depth_tiles_) + step) * product_.row_elements());
   }
 
   void start_stage(const TileOrder::Tile& tile, const Value& step, const Value& turn) {
     ring_.expect(turn, tactic_.stage_bytes());
-    ptx::copy_box(right_in(turn), right_.map(), right_box(tile, step), ring_.arrival(turn));
+    ptx::copy_box(right_in(turn), right_->map(), right_box(tile, step), ring_.arrival(turn));
+  }
+
+  void copy_left(const TileOrder::Tile& tile, const Value& depth_tile, const Value& turn) const {
+    ptx::copy_box(left_in(turn), left_->map(),
+                  left_->coordinates(tile.batch, tile.row * tactic_.rows(), depth_tile * product_.row_elements()),
+                  ring_.arrival(turn));
   }
 
   void produce() {
@@ -111,7 +120,7 @@ class WgmmaMatMul {
     if (product_.streams_weights(kernel_.context())) {
       ptx::if_then(first.row == 0, [&] {
         ptx::for_range(early, steps, 1,
-                       [&](const Value& step) { ptx::prefetch_box(right_.map(), right_box(first, step)); });
+                       [&](const Value& step) { ptx::prefetch_box(right_->map(), right_box(first, step)); });
       });
     }
     ptx::wait_for_previous_kernel();
@@ -128,9 +137,43 @@ class WgmmaMatMul {
         });
         const Value depth_tile = split_ * steps + step;
         if (window_) return window_->copy(left_in(turn), tile.batch, corner, depth_tile, ring_.arrival(turn));
-        ptx::copy_box(left_in(turn), left_->map(),
-                      left_->coordinates(tile.batch, first_row, depth_tile * product_.row_elements()),
-                      ring_.arrival(turn));
+        copy_left(tile, depth_tile, turn);
+      });
+    });
+  }
+
+  void produce_and_expand() {
+    constexpr int kStepsAhead = 4;
+    const ptx::SharedTile right_tile(tactic_.columns, ptx::kSwizzledRowBytes / kChunkBytes);
+    const Value steps = kernel_.size(depth_tiles_);
+    const Value thread = ptx::thread_index() % ptx::kWarpgroupThreads;
+    schedule_.for_each_tile([&](const Value& number, const Value& ordinal) {
+      const TileOrder::Tile tile = order_.locate(kernel_, number);
+      const ExpandingLoader right(
+          kernel_, *product_.quantized, right_tile,
+          {product_.columns, tile.column * tactic_.columns, run_, thread, ptx::kWarpgroupThreads});
+      const auto fetch = [&](const Value& step) { return right.fetch(split_ * steps + step, step < steps); };
+      std::vector<std::vector<ptx::Variable>> held(kStepsAhead);
+      for (int slot = 0; slot < kStepsAhead; ++slot) {
+        for (const Value& word : fetch(slot)) held[slot].emplace_back(word);
+      }
+      ptx::wait_for_previous_kernel();
+      const auto fill = [&](const Value& step, const std::vector<ptx::Variable>& slot) {
+        const Value turn = ordinal * steps + step;
+        ring_.wait_until_free(turn);
+        ptx::if_then(schedule_.warp() % 4 == 0, [&] {
+          ptx::if_then(ptx::elect_one_lane(), [&] {
+            ring_.expect(turn, tactic_.left_bytes());
+            copy_left(tile, split_ * steps + step, turn);
+          });
+        });
+        right.store(ptx::get_all(slot), right_in(turn), true);
+        ring_.hand_over(turn);
+        ptx::set_all(slot, fetch(step + kStepsAhead));
+      };
+      ptx::for_range(0, steps, kStepsAhead, [&](const Value& first) {
+        for (int slot = 0; slot < kStepsAhead; ++slot)
+          ptx::if_then(first + slot < steps, [&] { fill(first + slot, held[slot]); });
       });
     });
   }
@@ -195,7 +238,7 @@ class WgmmaMatMul {
   Dim blocks_;
   Dim depth_tiles_;  // of one block
   int run_;
-  MatrixSource right_;
+  std::optional<MatrixSource> right_;  // unless the weights are quantised
   std::optional<MatrixSource> left_;
   std::optional<WindowSource> window_;
   ptx::StageRing ring_;
@@ -215,7 +258,9 @@ double estimate_cycles(const WgmmaTactic& tactic, double tiles, double steps, co
   const double resident = std::min<double>(tactic.resident_blocks(target), per_processor);
 
   const double products = wgmma_cycles(tactic.rows() / ptx::kWarpgroupRows, tactic.columns);
-  const double copies = tactic.stage_bytes() / kL2BytesPerCycle;
+  const double copies = tactic.roles.expands
+                            ? std::max(tactic.left_bytes() / kL2BytesPerCycle, (150 + 2.5 * tactic.columns) / resident)
+                            : tactic.stage_bytes() / kL2BytesPerCycle;
   const double waits =
       steps <= tactic.stages && per_processor == resident ? 0 : kTripLatency / ((tactic.stages - 1) * resident);
   const double step = std::pow(std::pow(products, 5) + std::pow(copies, 5) + std::pow(waits, 5), 0.2) + 10;
@@ -246,7 +291,8 @@ std::vector<int> stage_counts(WgmmaTactic tactic, int most, const Target& target
 
 std::vector<Tactic> wgmma_matmul_tactics(const Group& group, const StepContext& context) {
   const Product product(group, context.graph());
-  if (size_of(product.type) > 2 || !product.depth.is_constant() || product.depth == 0 || !right_layout(product) ||
+  if (size_of(product.type) > 2 || !product.depth.is_constant() || product.depth == 0 ||
+      !(product.quantized || right_layout(product)) ||
       !(product.window ? WindowSource::can_copy(product) : left_layout(product).has_value())) {
     return {};
   }
@@ -257,7 +303,8 @@ std::vector<Tactic> wgmma_matmul_tactics(const Group& group, const StepContext& 
   const auto steps = static_cast<int>(ceil_div(product.depth, product.row_elements()).constant());
 
   std::vector<Tactic> tactics;
-  for (const WarpRoles roles : {WarpRoles{1}, WarpRoles{2}, WarpRoles{2, true}}) {
+  for (WarpRoles roles : {WarpRoles{1}, WarpRoles{2}, WarpRoles{2, true}}) {
+    roles.expands = product.quantized != nullptr;
     for (const int row_tiles : {1, 2}) {
       for (const int columns : {16, 32, 48, 64, 96, 128, 192, 256}) {
         WgmmaTactic tactic{row_tiles, columns, roles};

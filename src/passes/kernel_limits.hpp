@@ -1,0 +1,15 @@
+#pragma once
+
+#include "graph/graph.hpp"
+#include "target/precision.hpp"
+#include "target/target.hpp"
+
+// What passes must know of the kernels, to leave a node to one only if it can run.
+namespace kiln {
+
+bool has_attention_kernel(DType type, const Dim& head_size, const Target& target, Precision precision);
+
+// Whether a node is a MatMul with so few rows that it is best done by streaming its weights past them.
+bool is_streamed(const Graph& graph, const Node& node, const Target& target);
+
+}  // namespace kiln
