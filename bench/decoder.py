@@ -143,6 +143,12 @@ class Decoder(nn.Module):
         return feeds
 
 
+def make(quantized: bool) -> Decoder:
+    """On the GPU if there is one, since a processor takes long to draw so many numbers."""
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        return Decoder(Sizes(), quantized)
+
+
 class _Writer:
     def __init__(self, weights: BinaryIO) -> None:
         self._weights = weights

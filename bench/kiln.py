@@ -26,7 +26,7 @@ _PROFILED_RUNS = 3
 class Task:
     name: str
     model: Path
-    data: Path  # An .npz file: the model's inputs by name, and its one output as "expected".
+    data: Path  # An .npz file: the model's inputs by name, and its first output as "expected".
     tolerance: float
 
 
@@ -65,7 +65,7 @@ class BoundSession:
             ort.copy_tensors([codes], [value])
             return value
 
-        (output,) = session.get_outputs()
+        output, *presents = session.get_outputs()
         self._expected = data["expected"]
         dtype = np.float16 if output.type == "tensor(float16)" else np.float32
         self._poison = np.full(self._expected.shape, np.nan, dtype)
@@ -75,10 +75,19 @@ class BoundSession:
         for name, value in self._inputs.items():
             binding.bind_ortvalue_input(name, value)
         binding.bind_ortvalue_output(output.name, self._output)
+        for present in presents:  # A language model's cache is updated in place.
+            binding.bind_ortvalue_output(present.name, self._inputs[present.name.replace("present", "past_key_values")])
+        self.session, self.binding, self.place = session, binding, place
         self.run = partial(session.run_with_iobinding, binding)
 
     def poison_output(self) -> None:
         self._output.update_inplace(self._poison)
+
+    def device_bytes(self) -> int:
+        """What Kiln holds for weights and activations, and the inputs and the output."""
+        held = import_plugin().statistics(self.session)
+        tensors = sum(value.tensor_size_in_bytes() for value in [*self._inputs.values(), self._output])
+        return int(tensors + sum(partition["weight_bytes"] + partition["scratch_bytes"] for partition in held))
 
     def error(self) -> float:
         return relative_error(self._output.numpy(), self._expected)
@@ -130,6 +139,7 @@ def _measure(task: Task, variant: Variant, options: argparse.Namespace, turns: T
     session.run()
     result = Result.checked(milliseconds, max(first_error, session.error()), task.tolerance)
     result.startup_s = None if simulated else startup_s
+    result.device_bytes = None if options.cpu else session.device_bytes()
     if profiled:
         del profiled
         result.launches = last_run(trace, _PROFILED_RUNS)

@@ -25,6 +25,7 @@ class Result:
     milliseconds: float | None = None  # Absent after a failure, and on the simulated driver.
     error: float | None = None
     startup_s: float | None = None
+    device_bytes: int | None = None  # At its peak during a run.
     failure: str | None = None
     launches: list[Launch] = field(default_factory=list)
 

@@ -31,8 +31,12 @@ TOLERANCES = {
     "whisper-encoder": 0.05,
     "upscaler": 0.08,
     "latent-decoder": 0.08,
+    "llm-fp16": 0.05,
+    "llm-int4": 0.05,
 }
+_BF16_TOLERANCE = 0.4  # For the peer's 4-bit kernel, which works in bf16.
 _PYTORCH_TIMEOUT_S = 400
+_SOURCES = ("zoo.py", "decoder.py")
 
 # The jobs import PyTorch themselves: every process loads this module, and Kiln's must start quickly.
 
@@ -40,36 +44,47 @@ _PYTORCH_TIMEOUT_S = 400
 def _export(name: str, path: Path, _turns: Turns) -> None:
     import torch
 
-    from bench import zoo
+    from bench import decoder, zoo
 
-    torch.onnx.export(zoo.build(name), (zoo.fresh_input(name),), path, input_names=["input"], external_data=True)
+    model = zoo.build(name)
+    if isinstance(model, decoder.Decoder):
+        decoder.export(model, path)
+    else:
+        torch.onnx.export(model, (zoo.fresh_input(name),), path, input_names=["input"], external_data=True)
 
 
 def write_reference(name: str, path: Path, _turns: Turns) -> str:
     os.nice(5)  # Exporting takes longer, so it gets the cores first.
-    from bench import pytorch, zoo
+    from bench import decoder, pytorch, zoo
 
-    sample = zoo.fresh_input(name)
-    expected = pytorch.reference(zoo.build(name).to(pytorch.device()).float(), [sample])
-    np.savez(path, input=sample.numpy(), expected=expected)
+    model, sample = zoo.build(name), zoo.fresh_input(name)
+    feeds = model.feeds(sample) if isinstance(model, decoder.Decoder) else {"input": sample.numpy()}
+    np.savez(path, expected=pytorch.reference(model.to(pytorch.device()).float(), [sample]), **feeds)
     return pytorch.describe_machine()
 
 
 def _measure_peer(name: str, peer: str, turns: Turns) -> Result:
     import torch
 
-    from bench import pytorch, zoo
+    from bench import decoder, pytorch, zoo
 
-    model, sample = zoo.build(name).cuda(), zoo.fresh_input(name).cuda()
+    model, sample, tolerance = zoo.build(name).cuda(), zoo.fresh_input(name).cuda(), TOLERANCES[name]
     expected = pytorch.reference(model.float(), [sample])
-    model.half().to(memory_format=torch.channels_last)
+    model.half()
+    if isinstance(model, decoder.Decoder):
+        if model.head.quantized:
+            model.use_int4_kernels()
+            tolerance = _BF16_TOLERANCE
+    else:
+        model.to(memory_format=torch.channels_last)
     if sample.dim() == 4:
         sample = sample.contiguous(memory_format=torch.channels_last)
     start = time.perf_counter()
-    replay = pytorch.Replay(torch.compile(model) if peer == "compiler" else model, [sample])
+    mode = "max-autotune-no-cudagraphs" if peer == "autotuned" else None
+    replay = pytorch.Replay(model if peer == "libraries" else torch.compile(model, mode=mode), [sample])
     startup_s = time.perf_counter() - start
     turns.monopolise()
-    result = replay.measure(expected, TOLERANCES[name])
+    result = replay.measure(expected, tolerance)
     result.startup_s = startup_s
     return result
 
@@ -81,7 +96,7 @@ def _weakest_layer(name: str, _turns: Turns) -> tuple[float, str]:
     model, sample = zoo.build(name).to(pytorch.device()).float(), zoo.fresh_input(name)
     expected = pytorch.reference(model, [sample])
     errors = []
-    for path, parameter in model.named_parameters():
+    for path, parameter in [*model.named_parameters(), *model.named_buffers()]:
         if path.endswith("weight"):
             original, parameter.data = parameter.data, parameter.data * 0
             errors.append((relative_error(pytorch.reference(model, [sample]), expected), path))
@@ -92,12 +107,13 @@ def _weakest_layer(name: str, _turns: Turns) -> tuple[float, str]:
 def exported(name: str, options: argparse.Namespace, progress: Callable[[str], None]) -> Path:
     folder: Path = options.cache / name
     model, stamp = folder / "model.onnx", folder / "source.sha256"
-    source = hashlib.sha256(Path(__file__).with_name("zoo.py").read_bytes()).hexdigest()
+    source = hashlib.sha256(b"".join(Path(__file__).with_name(file).read_bytes() for file in _SOURCES)).hexdigest()
     if not (model.exists() and stamp.exists() and stamp.read_text() == source):
         folder.mkdir(parents=True, exist_ok=True)
         stamp.unlink(missing_ok=True)
         log = options.results / f"{name}.export.log"
-        run_job(partial(_export, name, model), log, _PYTORCH_TIMEOUT_S, {"CUDA_VISIBLE_DEVICES": ""})
+        environment = {} if name.startswith("llm") else {"CUDA_VISIBLE_DEVICES": ""}  # Their weights are drawn there.
+        run_job(partial(_export, name, model), log, _PYTORCH_TIMEOUT_S, environment)
         stamp.write_text(source)
         progress(f"exported {name}")
     return model
@@ -147,14 +163,19 @@ def _parse_peers(text: str) -> list[str]:
     return peers
 
 
+def _start_and_memory(_name: str, result: Result) -> str:
+    start = "-" if result.startup_s is None else f"{result.startup_s:.1f}"
+    return start if result.device_bytes is None else f"{start}/{result.device_bytes / 2**20:.0f}"
+
+
 def main() -> int:
     parser = make_parser("models", __doc__)
     parser.add_argument(
         "--peers",
         type=_parse_peers,
         default=[],
-        metavar="libraries,compiler",
-        help="also time eager PyTorch (cuBLAS and cuDNN) or Inductor, each as one CUDA graph",
+        metavar=",".join(PEERS),
+        help="also time eager PyTorch (cuBLAS and cuDNN), Inductor, or its max-autotune mode, each as a CUDA graph",
     )
     parser.add_argument(
         "--cache", type=Path, default=ROOT / "build" / "models", metavar="FOLDER", help="for the exported models"
@@ -176,7 +197,7 @@ def main() -> int:
             work += [peer_pool.submit(_run_peer, name, peer, options, report) for name in options.names]
         for future in work:
             future.result()
-    return report.finish("start s", lambda _, result: "-" if result.startup_s is None else f"{result.startup_s:.1f}")
+    return report.finish("start s/MiB", _start_and_memory)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PEERS = ("libraries", "compiler")
+PEERS = ("libraries", "compiler", "autotuned")
 
 
 @dataclass

@@ -43,7 +43,9 @@ class Replay:
         torch.cuda.synchronize()
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph, stream=self._stream):
+            torch.cuda.reset_peak_memory_stats()  # What the search for kernels took does not count.
             self._output = function(*inputs)
+        self._peak_bytes = torch.cuda.max_memory_allocated()
 
     def _run(self) -> None:
         self._graph.replay()
@@ -52,4 +54,6 @@ class Replay:
     def measure(self, expected: Array, tolerance: float) -> Result:
         with torch.cuda.stream(self._stream):
             milliseconds = median_milliseconds(self._run)
-        return Result.checked(milliseconds, relative_error(self._output.cpu().numpy(), expected), tolerance)
+        result = Result.checked(milliseconds, relative_error(self._output.float().cpu().numpy(), expected), tolerance)
+        result.device_bytes = self._peak_bytes
+        return result

@@ -7,6 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from bench import decoder
+
 
 def conv3x3(channels_in: int, channels_out: int) -> nn.Module:
     return nn.Conv2d(channels_in, channels_out, kernel_size=3, padding=1)
@@ -111,6 +113,8 @@ ENTRIES = {
     "whisper-encoder": Entry(WhisperBaseEncoder, (1, 80, 3000)),
     "upscaler": Entry(Upscaler, (1, 3, 720, 1280), torch.rand),
     "latent-decoder": Entry(latent_decoder, (1, 4, 64, 64)),
+    "llm-fp16": Entry(partial(decoder.make, quantized=False), (1, 1), random_tokens),
+    "llm-int4": Entry(partial(decoder.make, quantized=True), (1, 1), random_tokens),
 }
 
 

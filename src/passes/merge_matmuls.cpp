@@ -115,7 +115,8 @@ class MatMulMerger {
     const auto* matmul = std::get_if<MatMul>(&node.primitive);
     if (!matmul || !is_view(matmul->a) || is_constant_[matmul->a.id()]) return;
     const bool may_expand = is_view(matmul->b) && is_constant_[matmul->b.id()] && bits_of(matmul->operand_type) >= 16;
-    const std::optional<QuantizedWeights> quantized = may_expand ? QuantizedWeights::find(graph_, matmul->b) : std::nullopt;
+    const std::optional<QuantizedWeights> quantized =
+        may_expand ? QuantizedWeights::find(graph_, matmul->b) : std::nullopt;
     const std::optional<Expr> weights = quantized ? quantized->codes : stored_weights(matmul->b);
     if (!weights) return;
     const ValueId id = node.outputs[0];
@@ -135,7 +136,8 @@ class MatMulMerger {
     for (int maps = 0; maps < kLongestTail && lengthen_tail(sibling, first_product);) ++maps;
     if (has_epilogue(sibling.last)) return;
     const auto type = static_cast<uint64_t>(graph_[sibling.last].type);
-    families_[input.then(form_of(split_bias(sibling.tail).first)).then(type).then(format_of(quantized))].siblings.push_back(std::move(sibling));
+    families_[input.then(form_of(split_bias(sibling.tail).first)).then(type).then(format_of(quantized))]
+        .siblings.push_back(std::move(sibling));
   }
 
   bool lengthen_tail(Sibling& sibling, int first_product) const {
@@ -242,7 +244,8 @@ class MatMulMerger {
     graph_.values[stored].strides = row_major_strides(shape);
     if (!model.quantized) return stored;
     return graph_.add_map(first.operand_type, shape, [&](const Index& at) {
-      return QuantizedWeights{graph_.load(stored, at), joined(at, [](const Sibling& each) { return each.quantized->zero; }),
+      return QuantizedWeights{graph_.load(stored, at),
+                              joined(at, [](const Sibling& each) { return each.quantized->zero; }),
                               joined(at, [](const Sibling& each) { return each.quantized->scale; })}
           .value();
     });

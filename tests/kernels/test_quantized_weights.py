@@ -139,8 +139,9 @@ def test_group_indices_and_a_bias():
     groups = np.random.default_rng(0).permutation(np.arange(64) // 16).astype(np.int32)
     g = Graph()
     x = g.input("x", np.float32, [3, 64])
-    y = weights.nbits(g, x, groups, random([8]))
-    check(g.model(y), {"x": random([3, 64])}, kiln_precision="strict")
+    model = g.model(weights.nbits(g, x, groups, random([8])))
+    matrix = (weights.codes.reshape(8, 64) - weights.points[:, groups]) * weights.scales[:, groups]
+    check(model, {"x": random([3, 64])}, reference=lambda x: x @ matrix.T + random([8]))
 
 
 @pytest.mark.parametrize("spoiled", ["packed_codes", "scales", "packed_zeros"])

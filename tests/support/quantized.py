@@ -29,7 +29,8 @@ class BlockWeights:
             self.packed_zeros = pack_fields(points, bits)
         elif zeros == "real":
             self.packed_zeros = points = random([columns, blocks], dtype, seed=seed + 1, high=count)
-        exact = (codes - points.astype(np.float32)[..., None]) * self.scales.astype(np.float32)[..., None]
+        self.codes, self.points = codes, points.astype(np.float32)
+        exact = (codes - self.points[..., None]) * self.scales.astype(np.float32)[..., None]
         self.values = exact.reshape(columns, -1)[:, :depth].T
 
     def nbits(self, g, x, *more, **attributes):

@@ -111,6 +111,7 @@ void OnlineSoftmax::join_warps(const ptx::Accumulators& outputs, const ptx::Valu
   for (int row = 0; row < rows; ++row) {
     factors.push_back(factor(own[row], overall[row]));
     sums_[row].set(sums_[row].get() * factors[row]);
+    maxima_[row].set(overall[row]);
   }
   rescale(outputs, factors);
   ptx::store_vector(sums + slice * warp_bytes, DType::F32, ptx::get_all(sums_));

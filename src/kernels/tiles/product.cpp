@@ -3,8 +3,8 @@
 #include <numeric>
 
 #include "graph/access.hpp"
-#include "ptx/wgmma.hpp"
 #include "graph/quantized_weights.hpp"
+#include "ptx/wgmma.hpp"
 
 namespace kiln {
 namespace {
