@@ -88,7 +88,12 @@ CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned int flags, int pr
 }
 
 CUresult cuStreamDestroy(CUstream handle) {
-  return call(__func__, [&] { driver().objects.erase(lookup<Stream>(handle)->handle); });
+  return call(__func__, [&] {
+    const auto stream = lookup<Stream>(handle);
+    // Streams that have waited for each other would keep each other alive.
+    stream->after.clear();
+    driver().objects.erase(stream->handle);
+  });
 }
 
 CUresult cuStreamGetPriority(CUstream handle, int* priority) {

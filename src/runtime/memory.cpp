@@ -106,8 +106,8 @@ void ContextMemory::watch() {
       woken_ = false;
     }
     const ExitDelay delay;
-    if (ExitDelay::exiting()) return;
     pause_ms = -1;
+    if (ExitDelay::exiting()) continue;  // it sleeps until it is joined, or the process ends
     try {
       const ContextScope scope(context_);
       const RelaxedCaptureScope relaxed;

@@ -124,11 +124,8 @@ class PreparedRuns::Schedule {
 PreparedRuns::PreparedRuns(Services& services, Variants& variants, ExecutionPool& pool)
     : services_(services), variants_(variants), pool_(pool), execution_(pool.lease_for_good()) {}
 
+// The stream of an unfinished run may be gone by now, so this only waits for its last slice.
 PreparedRuns::~PreparedRuns() {
-  try {
-    cancel();
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the device is lost, so nothing runs any more
-  }
   driver().cuEventSynchronize(execution_.finished.get());
   schedules_.clear();
   pool_.remove(execution_);
@@ -252,7 +249,10 @@ bool PreparedRuns::step(double microseconds) {
     current_->launch(next_call_, end, stream);
     if (is_timed) current_->clock->stop(next_call_, end, stream);
     next_call_ = end;
-    if (end < current_->call_count()) return false;
+    if (end < current_->call_count()) {
+      KILN_CUDA(cuEventRecord, execution_.finished.get(), stream);
+      return false;
+    }
     run_->finish();
   } catch (...) {
     cancel();

@@ -34,9 +34,10 @@ WeightFeed::WeightFeed(BoundProgram& binding, std::span<const Weight> weights, c
   }
 }
 
-// A run that failed may have left copies under way.
+// A run that failed or was dropped may have left copies under way.
 WeightFeed::~WeightFeed() {
   if (owned_) driver().cuStreamSynchronize(copies_);
+  for (const Fetch& fetch : fetches_) driver().cuEventSynchronize(fetch.arrived.get());
 }
 
 void WeightFeed::schedule() {
