@@ -21,6 +21,7 @@ if(EXISTS ${PROJECT_SOURCE_DIR}/sim/CMakeLists.txt)
   add_subdirectory(sim)
 endif()
 add_subdirectory(python)
+include(cmake/package.cmake)
 
 if(KILN_BUILD_TESTS)
   enable_testing()

@@ -1,4 +1,5 @@
-# Kiln's dependencies are headers only: ONNX Runtime's, cuda.h, fmt and xxHash.
+# Kiln's dependencies are headers only: ONNX Runtime's, cuda.h, fmt, xxHash and protozero, and for the command CLI11 and
+# nlohmann/json.
 set(KILN_HEADERS_DIR "$ENV{KILN_HEADERS_DIR}" CACHE PATH "Prefix that holds the dependencies' headers; empty to fetch them")
 
 set(headers_prefix ${KILN_HEADERS_DIR})
@@ -16,8 +17,15 @@ elseif(NOT EXISTS ${headers_prefix}/include/onnxruntime/core/session/onnxruntime
   message(FATAL_ERROR "KILN_HEADERS_DIR is '${headers_prefix}', which has no ONNX Runtime headers under include/.")
 endif()
 
+find_path(KILN_PROTOZERO_DIR protozero/pbf_reader.hpp HINTS ${headers_prefix}/include)
+if(NOT KILN_PROTOZERO_DIR)
+  message(FATAL_ERROR "protozero's headers are missing. Install libprotozero-dev (Debian, Ubuntu), protozero-devel "
+    "(Fedora) or protozero (vcpkg, Conan), or set KILN_PROTOZERO_DIR to the include folder of a checkout.")
+endif()
+
 add_library(kiln_headers INTERFACE)
 target_include_directories(kiln_headers SYSTEM INTERFACE
   ${headers_prefix}/include
   ${headers_prefix}/include/onnxruntime/core/session
-  ${headers_prefix}/targets/x86_64-linux/include)
+  ${headers_prefix}/targets/x86_64-linux/include
+  ${KILN_PROTOZERO_DIR})

@@ -16,9 +16,10 @@ set(libraries onnxruntime_providers_kiln kiln_sim)
 if(CMAKE_HOST_WIN32)
   # Making a link needs privileges on Windows.
   list(TRANSFORM libraries REPLACE ".+" "$<TARGET_FILE:\\0>" OUTPUT_VARIABLE library_files)
-  add_custom_target(kiln_python ALL ${CMAKE_COMMAND} -E copy_if_different ${sources} ${library_files} ${staged})
+  add_custom_target(kiln_python ALL ${CMAKE_COMMAND} -E copy_if_different ${sources} ${library_files} ${staged}
+    COMMAND ${CMAKE_COMMAND} -E copy_directory ${CMAKE_CURRENT_SOURCE_DIR}/${package}/native ${staged}/native)
 else()
-  foreach(source IN LISTS sources)
+  foreach(source IN LISTS sources ITEMS ${CMAKE_CURRENT_SOURCE_DIR}/${package}/native)
     kiln_stage(${source})
   endforeach()
   foreach(library IN LISTS libraries)

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -14,6 +15,8 @@ PACKAGES = {
     "onnxruntime-cpp 1.26.*": "include",
     "fmt 12.*": "include",
     "xxhash 0.8.*": "include",
+    "cli11 2.*": "include",
+    "nlohmann_json 3.*": "include",
     "cuda-cudart-dev_linux-64 12.9.*": "targets/x86_64-linux/include",
 }
 
@@ -35,6 +38,16 @@ async def fetch(prefix: Path, scratch: Path) -> None:
         shutil.copytree(scratch / str(number) / headers, prefix / headers, dirs_exist_ok=True)
 
 
+def unpack_protozero(prefix: Path, scratch: Path) -> None:
+    """conda-forge lacks it. Where this fails, CMake looks for an installed copy, or says how to get one."""
+    if not shutil.which("apt-get"):
+        return
+    subprocess.run(["apt-get", "download", "-qq", "libprotozero-dev"], cwd=scratch, capture_output=True, check=False)
+    for package in scratch.glob("libprotozero-dev_*.deb"):
+        subprocess.run(["dpkg-deb", "--extract", package, scratch / "protozero"], check=True)
+        shutil.copytree(scratch / "protozero/usr/include", prefix / "include", dirs_exist_ok=True)
+
+
 def main() -> None:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kiln-headers"
     prefix = cache / hashlib.sha256(repr(PACKAGES).encode()).hexdigest()[:12]
@@ -45,6 +58,7 @@ def main() -> None:
             staged = Path(scratch) / "prefix"
             try:
                 asyncio.run(fetch(staged, Path(scratch)))
+                unpack_protozero(staged, Path(scratch))
             except ModuleNotFoundError:
                 sys.exit(f"Fetching them needs py-rattler: {sys.executable} -m pip install py-rattler")
             except Exception as error:

@@ -1,17 +1,10 @@
-/* Kiln's C API, exported by the plugin library. Strings are UTF-8. Every function may be called from any thread. */
+/* Kiln's C API, exported by the plugin library. Strings are UTF-8. The functions of this file serve any thread. */
 #ifndef KILN_KILN_H
 #define KILN_KILN_H
 
-#include <stddef.h> /* NOLINT(modernize-deprecated-headers) */
-#include <stdint.h> /* NOLINT(modernize-deprecated-headers) */
-
-#if defined(_WIN32) && defined(KILN_BUILDING_LIBRARY)
-#define KILN_API __declspec(dllexport)
-#elif defined(_WIN32)
-#define KILN_API __declspec(dllimport)
-#else
-#define KILN_API __attribute__((visibility("default")))
-#endif
+#include "kiln/custom_op.h"
+#include "kiln/engine.h"
+#include "kiln/types.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -22,6 +15,12 @@ KILN_API const char* kiln_version(void);
 
 /* NULL if Kiln can use a GPU, otherwise one sentence that says why not. Loads the driver, but creates no context. */
 KILN_API const char* kiln_unavailable_reason(void);
+
+/* The library's own file, as ONNX Runtime needs it for registering the provider. */
+KILN_API const char* kiln_library_path(void);
+
+/* The folder of the cache, unless an option names another; empty if there is none. */
+KILN_API const char* kiln_cache_folder(void);
 
 /* Every provider option, as Markdown tables. */
 KILN_API const char* kiln_options_reference(void);
@@ -37,7 +36,16 @@ typedef enum KilnTrtTypes {
 /* Holds for the ONNX Runtime sessions that the calling thread creates from now on. */
 KILN_API void kiln_set_trt_types(KilnTrtTypes types);
 
-/* The functions below act on the live sessions whose provider option `kiln_tag` equals `tag`, or on all of them if
+/* What this process has done with Kiln, as text to attach to a bug: the driver, options, shapes, tactics and errors.
+ * It has names from the model, but no weights and no elements of inputs or outputs. */
+KILN_API kiln_status kiln_report(kiln_buffer** text);
+
+/* Checks each family of kernels on the GPU against a computation on the host, and calls `tell` after each check. The
+ * config may be NULL. A check that fails is no failure of the call. */
+typedef void (*kiln_selftest_function)(void* user_data, const char* check, int32_t passed, const char* details);
+KILN_API kiln_status kiln_selftest(const kiln_config* config, kiln_selftest_function tell, void* user_data);
+
+/* The functions below act on the live sessions and contexts whose option `kiln_tag` equals `tag`, or on all of them if
  * `tag` is NULL. */
 
 /* Writes a JSON array with one object of statistics for each partition. Like snprintf, it writes at most `size` bytes,
@@ -50,9 +58,6 @@ KILN_API int kiln_wait_until_settled(const char* tag, int64_t timeout_ms);
 
 /* Gives back the activation memory of every run that is not in progress. Returns 0, or -1 on failure. */
 KILN_API int kiln_trim(const char* tag);
-
-/* Why the calling thread's latest failed call failed. Valid until its next failure. */
-KILN_API const char* kiln_last_error(void);
 
 #ifdef __cplusplus
 }

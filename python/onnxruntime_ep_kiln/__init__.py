@@ -23,11 +23,13 @@ if TYPE_CHECKING:
     import onnxruntime
 
 __all__ = [
+    "compile_model",
     "create_session",
     "get_ep_name",
     "get_ep_names",
     "get_library_path",
     "register",
+    "report",
     "statistics",
     "trim",
     "unavailable_reason",
@@ -66,16 +68,7 @@ def unavailable_reason() -> str | None:
 
 def register() -> list[onnxruntime.OrtEpDevice]:
     """Registers Kiln with ONNX Runtime unless that has been done, and returns its devices (none without a GPU)."""
-    import onnxruntime
-
-    with _registration_lock:
-        try:
-            onnxruntime.register_execution_provider_library(get_ep_name(), get_library_path())
-        except Exception as error:
-            # A library that offers no device is listed nowhere, so only this error shows that it is registered.
-            if "library is already registered" not in str(error):
-                raise
-    return [device for device in onnxruntime.get_ep_devices() if device.ep_name == get_ep_name()]
+    return _register(virtual=False)
 
 
 def create_session(
@@ -89,14 +82,8 @@ def create_session(
     so each call needs an object of its own. Nodes that Kiln declines run on the CPU, but a missing GPU or a bad
     option raises, where a plain `InferenceSession` would move the whole model to the CPU.
     """
-    import onnxruntime
-
-    options = {key: _option_text(value) for key, value in (provider_options or {}).items()}
+    options, session_options = _prepare(provider_options, session_options)
     device = _choose_device(options.pop("device_id", None))
-    if session_options is None:
-        session_options = onnxruntime.SessionOptions()
-    elif session_options.has_providers():
-        raise ValueError("session_options already has a provider; give each session its own SessionOptions")
     if session_options.use_deterministic_compute:  # ONNX Runtime does not show this to a plugin.
         options.setdefault("kiln_deterministic", "1")
     tag = options.setdefault("kiln_tag", f"python-{next(_session_numbers)}")
@@ -104,6 +91,30 @@ def create_session(
     session = _open(model, session_options)
     _tags[session] = tag
     return session
+
+
+def compile_model(
+    model: str | bytes | os.PathLike[str],
+    output: str | os.PathLike[str],
+    provider_options: Mapping[str, object] | None = None,
+    session_options: onnxruntime.SessionOptions | None = None,
+    embed: bool = False,
+) -> None:
+    """Writes a compiled (EPContext) model, with no GPU. Unless `embed`, its payload is a `.kiln` file beside it."""
+    import onnxruntime
+
+    options, session_options = _prepare(provider_options, session_options)
+    session_options.add_provider_for_devices(_register(virtual=True)[:1], options)
+    source = model if isinstance(model, bytes) else os.fspath(model)
+    compiler = onnxruntime.ModelCompiler(session_options, source, embed_compiled_data_into_model=embed)
+    compiler.compile_to_file(os.fspath(output))
+
+
+def report() -> str:
+    """What this process has done with Kiln, to attach to a bug: driver, options, shapes and tactics, but no weights."""
+    from .native import _c
+
+    return _c.text_of("report")
 
 
 def statistics(session: onnxruntime.InferenceSession | str | None = None) -> list[dict[str, Any]]:
@@ -166,6 +177,35 @@ def _open(
         raise errors[0]
     finally:
         _library().kiln_set_trt_types(0)
+
+
+def _register(virtual: bool) -> list[onnxruntime.OrtEpDevice]:
+    import onnxruntime
+
+    with _registration_lock:
+        try:
+            name = get_ep_name() + (".virtual" if virtual else "")
+            onnxruntime.register_execution_provider_library(name, get_library_path())
+        except Exception as error:
+            # A library that offers no device is listed nowhere, so only this error shows that it is registered.
+            if "library is already registered" not in str(error):
+                raise
+    devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == get_ep_name()]
+    return [device for device in devices if ("is_virtual" in device.ep_metadata) == virtual]
+
+
+def _prepare(
+    provider_options: Mapping[str, object] | None, session_options: onnxruntime.SessionOptions | None
+) -> tuple[dict[str, str], onnxruntime.SessionOptions]:
+    import onnxruntime
+
+    if session_options is not None and session_options.has_providers():
+        raise ValueError("session_options already has a provider; give each session its own SessionOptions")
+    options = {key: _option_text(value) for key, value in (provider_options or {}).items()}
+    # ONNX Runtime asks for custom operators before it hands over the options.
+    for path in filter(None, map(str.strip, options.get("kiln_custom_op_library", "").split(";"))):
+        _raise_if(_library().kiln_load_custom_op_library(path.encode()) != 0)
+    return options, session_options or onnxruntime.SessionOptions()
 
 
 def _raise_if(failed: bool) -> None:

@@ -106,6 +106,14 @@ Work describe_node(const CUgraphNodeParams& node, Dim3 cluster = {}) {
   }
 }
 
+// The node keeps a copy of the graph.
+Work describe_child_node(CUgraph handle) {
+  const auto child = lookup<Graph>(handle);
+  Work work{.kind = Kind::Graph, .schedule = schedule_graph(*child)};
+  for (const Graph::Node& node : child->nodes) work.nodes.push_back(node.work);
+  return work;
+}
+
 std::shared_ptr<const Work>& work_of(CUgraphNode handle) {
   const auto node = lookup<NodeHandle>(handle);
   return node->graph.lock()->nodes[node->index].work;
@@ -227,6 +235,11 @@ CUresult cuGraphAddHostNode(CUgraphNode* node, CUgraph graph, const CUgraphNode*
   return call(__func__, [&] { add_node(node, graph, after, count, describe_host_node(out(parameters))); });
 }
 
+CUresult cuGraphAddChildGraphNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after, size_t count,
+                                  CUgraph child) {
+  return call(__func__, [&] { add_node(node, graph, after, count, describe_child_node(child)); });
+}
+
 CUresult cuGraphAddEmptyNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after, size_t count) {
   return call(__func__, [&] { add_node(node, graph, after, count, {}); });
 }
@@ -310,6 +323,17 @@ CUresult cuGraphExecMemsetNodeSetParams(CUgraphExec executable, CUgraphNode node
 CUresult cuGraphExecHostNodeSetParams(CUgraphExec executable, CUgraphNode node,
                                       const CUDA_HOST_NODE_PARAMS* parameters) {
   return call(__func__, [&] { replace(work_of(executable, node), describe_host_node(out(parameters))); });
+}
+
+CUresult cuGraphExecChildGraphNodeSetParams(CUgraphExec executable, CUgraphNode node, CUgraph child) {
+  return call(__func__, [&] {
+    auto& work = work_of(executable, node);
+    Work replacement = describe_child_node(child);
+    const auto same_kind = [](const auto& a, const auto& b) { return a->kind == b->kind; };
+    // Callers try this to find out, so a refusal is no misuse.
+    if (!std::ranges::equal(work->nodes, replacement.nodes, same_kind)) answer(CUDA_ERROR_INVALID_VALUE);
+    replace(work, std::move(replacement));
+  });
 }
 
 CUresult cuGraphExecNodeSetParams(CUgraphExec executable, CUgraphNode node, CUgraphNodeParams* parameters) {

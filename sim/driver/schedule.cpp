@@ -60,6 +60,23 @@ Footprints overlap_before(const Schedule::Step& step, const Work& graph, const s
   return overlap;
 }
 
+// To the graph around it, a child graph has one footprint.
+Outcome execute_child(const Work& child, const Rivals& rivals) {
+  Outcome outcome;
+  for (const auto& part : execute_graph(child, rivals)) {
+    if (!outcome.footprint) outcome.footprint = std::make_shared<Footprint>(Footprint{"a child graph"});
+    for (const auto& [number, page] : part->pages) {
+      auto& merged = outcome.footprint->pages[number];
+      if (!merged) merged = std::make_unique<Footprint::Page>();
+      for (size_t access = 0; access < page->bits.size(); ++access) {
+        auto& bits = merged->bits[access];
+        std::transform(bits.begin(), bits.end(), page->bits[access].begin(), bits.begin(), std::bit_or<>());
+      }
+    }
+  }
+  return outcome;
+}
+
 }  // namespace
 
 std::shared_ptr<const Schedule> schedule_graph(const Graph& graph) {
@@ -97,7 +114,8 @@ Footprints execute_graph(const Work& work, const Rivals& outside) {
     for (const u32 earlier : recorded) {
       if (!step.ancestors[earlier]) rivals.unordered.push_back(footprints[earlier]);
     }
-    const Outcome outcome = execute(*work.nodes[step.node], rivals);
+    const Work& node = *work.nodes[step.node];
+    const Outcome outcome = node.kind == Work::Kind::Graph ? execute_child(node, rivals) : execute(node, rivals);
     footprints[step.node] = outcome.footprint;
     overlaps[step.node] = overlap_after(outcome, rivals.until_wait);
     if (outcome.footprint) recorded.push_back(step.node);

@@ -1,41 +1,20 @@
 #include <algorithm>
 #include <chrono>
 
+#include "api/boundary.hpp"
 #include "api/live_engines.hpp"
 #include "api/options.hpp"
 #include "base/error.hpp"
+#include "base/platform.hpp"
 #include "cuda/device.hpp"
 #include "kiln/kiln.h"
+#include "runtime/disk_cache.hpp"
+#include "runtime/report.hpp"
 
 namespace kiln {
 namespace {
 
-thread_local char last_error[512];  // of fixed size, so that reporting a lack of memory needs none
-
-void remember_error(std::string_view message) { last_error[message.copy(last_error, sizeof last_error - 1)] = '\0'; }
-
-template <typename Result, typename Function>
-Result or_on_failure(Result failure, Function function) noexcept {
-  try {
-    return function();
-  } catch (const std::exception& error) {
-    remember_error(error.what());
-  } catch (...) {
-    remember_error("unknown error");
-  }
-  return failure;
-}
-
 std::vector<LiveEngine> engines_tagged(const char* tag) { return tag == nullptr ? live_engines() : live_engines(tag); }
-
-std::string json_string(std::string_view text) {
-  std::string quoted = "\"";
-  for (const char c : text) {
-    const bool plain = c != '"' && c != '\\' && static_cast<unsigned char>(c) >= ' ';
-    quoted += plain ? std::string(1, c) : kiln::format("\\u{:04x}", static_cast<int>(c));
-  }
-  return quoted + '"';
-}
 
 std::string to_json(const LiveEngine& live) {
   const EngineStatistics statistics = live.engine->statistics();
@@ -78,9 +57,23 @@ bool wait_for_all(const std::vector<LiveEngine>& engines, int64_t timeout_ms) {
 const char* kiln_version(void) { return KILN_VERSION; }
 
 const char* kiln_unavailable_reason(void) {
-  return kiln::or_on_failure<const char*>(kiln::last_error, [] {
+  return kiln::or_on_failure<const char*>(kiln_last_error(), [] {
     const kiln::DeviceList& list = kiln::devices();
     return list.usable.empty() ? list.why_none.c_str() : nullptr;
+  });
+}
+
+const char* kiln_library_path(void) {
+  return kiln::or_on_failure<const char*>("", [] {
+    static const std::string path = kiln::own_binary_path();
+    return path.c_str();
+  });
+}
+
+const char* kiln_cache_folder(void) {
+  return kiln::or_on_failure<const char*>("", [] {
+    static const std::string folder = kiln::DiskCache::default_folder();
+    return folder.c_str();
   });
 }
 
@@ -110,4 +103,11 @@ int kiln_trim(const char* tag) {
   });
 }
 
-const char* kiln_last_error(void) { return kiln::last_error; }
+kiln_status kiln_report(kiln_buffer** text) {
+  return kiln::status_of([&] { kiln::give_buffer(text, kiln::report_text()); });
+}
+
+void* kiln_driver_function(const char* name) {
+  return kiln::or_on_failure<void*>(
+      nullptr, [&] { return kiln::find_symbol(kiln::driver().library, &kiln::required(name, "name")); });
+}

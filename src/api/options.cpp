@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <chrono>
-#include <numeric>
 #include <span>
 
 #include "api/option_value.hpp"
 #include "base/error.hpp"
+#include "base/platform.hpp"
+#include "base/spelling.hpp"
 #include "cuda/handles.hpp"
 
 namespace kiln {
@@ -36,7 +37,6 @@ constexpr std::string_view kShapes = "shapes such as `ids:1x128,mask:1x128`";
 
 void check_boolean(Options&, Value value) { value.boolean(); }
 void check_count(Options&, Value value) { value.integer(0); }
-void accept_anything(Options&, Value) {}
 
 // As in NVIDIA's provider, bad shapes only warn: they are hints.
 std::vector<ShapeHint> read_shapes(Options& options, Value value) {
@@ -83,6 +83,13 @@ constexpr Option kCompiling[] = {
     {"kiln_tactic_filter", "words such as `mma split=1`", "",
      "Use only tactics whose name has all these words, for each step that has one. The dump lists the names.",
      [](Options& o, Value v) { o.engine.tactic_filter = v.text(); }},
+    {"kiln_disabled_tactics", "a list such as `wgmma,mma split=2`", "`KILN_DISABLED_TACTICS`",
+     "Never use a tactic whose name has all the words of an item, unless a step has no other. The report lists the "
+     "names.",
+     [](Options& o, Value v) { o.engine.disabled_tactics = v.list(",;"); }},
+    {"kiln_custom_op_library", "paths, separated by `;`", "",
+     "Libraries of [custom operators](custom-operators.md) to load.",
+     [](Options& o, Value v) { o.custom_op_libraries = v.list(";"); }},
     {"kiln_deterministic", kBoolean, "`0`", "The same bits on every run: no tuning, and no swapping of plans.",
      [](Options& o, Value v) { o.engine.deterministic = v.boolean(); }},
     {"kiln_tuning", kBoolean, "`1`", "Time the best few tactics on the GPU when a shape is specialised.",
@@ -189,6 +196,19 @@ constexpr Option kWatching[] = {
      [](Options& o, Value v) { o.engine.profile_file = v.text(); }},
 };
 
+constexpr Option kEpContext[] = {
+    {"ep.context_enable", kBoolean, "`0`", "Write a [compiled model](compiled-models.md).",
+     [](Options& o, Value v) { o.ep_context.write = v.boolean(); }},
+    {"ep.context_file_path", kPath, "the model's, ending in `_ctx.onnx`",
+     "The compiled model's file. For one that is loaded from memory, it says in which folder the payload is.",
+     [](Options& o, Value v) { o.ep_context.model_path = v.text(); }},
+    {"ep.context_embed_mode", kBoolean, "`0`", "Put the payload inside the compiled model, which must stay under 2 GB.",
+     [](Options& o, Value v) { o.ep_context.embed = v.boolean(); }},
+    {"nv_weight_stripped_engine_enable_experimental", kBoolean, "`0`",
+     "Leave the weights out of the payload, as initializers of the compiled model.",
+     [](Options& o, Value v) { o.ep_context.strip_weights = v.boolean(); }},
+};
+
 constexpr Option kWithoutEffect[] = {
     {"has_user_compute_stream", kBoolean, "", "`user_compute_stream` alone decides.", check_boolean},
     {"nv_profile_min_shapes", kShapes, "", "Every size runs, with no declared range.", check_shapes},
@@ -197,11 +217,6 @@ constexpr Option kWithoutEffect[] = {
     {"nv_use_external_data_initializer", kBoolean, "", "Weights are always read in place.", check_boolean},
     {"nv_multi_rotary_cache_concat_offset", kCount, "", "Rotary caches are used as the model gives them.", check_count},
     {"multi_rotary_cache_concat_offset", kCount, "", "Likewise.", check_count},
-    {"nv_weight_stripped_engine_enable_experimental", kBoolean, "", "Kiln writes no EPContext models.", check_boolean},
-    {"ep.context_enable", kBoolean, "", "Kiln writes no EPContext models, so `1` is an error.",
-     [](Options& o, Value v) { o.ep_context = v.boolean(); }},
-    {"ep.context_file_path", kPath, "", "Only for EPContext models.", accept_anything},
-    {"ep.context_embed_mode", kBoolean, "", "Likewise.", check_boolean},
 };
 
 constexpr Section kSections[] = {
@@ -211,21 +226,9 @@ constexpr Section kSections[] = {
     {"Weights and activations", kMemory},
     {"Arena for inputs and outputs", kArena},
     {"Seeing what happens", kWatching},
+    {"Compiled models", kEpContext},
     {"Accepted for compatibility, with no effect", kWithoutEffect},
 };
-
-size_t edit_distance(std::string_view a, std::string_view b) {
-  std::vector<size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), size_t{0});
-  for (const char letter : a) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 1; j < row.size(); ++j) {
-      const size_t replaced = diagonal + (letter == b[j - 1] ? 0 : 1);
-      diagonal = std::exchange(row[j], std::min({replaced, row[j] + 1, row[j - 1] + 1}));
-    }
-  }
-  return row.back();
-}
 
 const Option& find_option(std::string_view typed) {
   const std::string key = lower_case(trimmed(typed));
@@ -250,7 +253,29 @@ void apply(Options& options, std::string_view key, std::string_view text) {
   const Option& option = find_option(key);
   const OptionValue value(option.key, text, option.accepted);
   const bool none_is_a_value = option.key == "kiln_specialize" && !value.text().empty();
-  if (!value.is_unset() || none_is_a_value) option.apply(options, value);
+  if (value.is_unset() && !none_is_a_value) return;
+  option.apply(options, value);
+  std::erase_if(options.given, [&](const auto& entry) { return entry.first == option.key; });
+  options.given.emplace_back(option.key, value.text());
+  options.engine.as_given =
+      join(options.given, " ", [](const auto& entry) { return entry.first + "=" + entry.second; });
+}
+
+bool is_build_setting(std::string_view key) {
+  constexpr std::string_view kKeys[] = {"kiln_precision",        "kiln_fusion",
+                                        "kiln_tactic_filter",    "kiln_disabled_tactics",
+                                        "kiln_deterministic",    "nv_max_shared_mem_size",
+                                        "nv_max_workspace_size", "nv_length_aux_stream_array",
+                                        "nv_profile_opt_shapes"};
+  return std::ranges::find(kKeys, key) != std::end(kKeys);
+}
+
+// The user of an app cannot change its options.
+void disable_tactics_of_environment(EngineOptions& engine) {
+  const std::string names = environment_variable("KILN_DISABLED_TACTICS");
+  for (const std::string& name : OptionValue({}, names, {}).list(",;")) {
+    if (std::ranges::count(engine.disabled_tactics, name) == 0) engine.disabled_tactics.push_back(name);
+  }
 }
 
 std::string default_profile_file() {
@@ -265,6 +290,7 @@ Options parse_options(const KeyValues& entries) {
   for (const auto& [key, text] : entries) apply(options, key, text);
 
   EngineOptions& engine = options.engine;
+  disable_tactics_of_environment(engine);
   if (options.dump && engine.dump_folder.empty()) engine.dump_folder = "kiln_dump";
   if (!options.profile) engine.profile_file.clear();
   if (options.profile && engine.profile_file.empty()) engine.profile_file = default_profile_file();
@@ -281,6 +307,26 @@ ArenaOptions parse_arena_options(const KeyValues& entries) {
     if (lower_case(trimmed(key)).starts_with("arena.")) apply(options, key, text);
   }
   return options.arena;
+}
+
+KeyValues build_settings(const Options& options) {
+  KeyValues settings = options.given;
+  std::erase_if(settings, [](const auto& entry) { return !is_build_setting(entry.first); });
+  return settings;
+}
+
+Options with_build_settings(Options options, const KeyValues& recorded) {
+  for (const auto& [key, text] : recorded) {
+    if (!is_build_setting(key)) continue;
+    bool holds = std::ranges::count(options.given, key, &KeyValues::value_type::first) == 0;
+    if (key == "nv_max_shared_mem_size") {
+      const int64_t limit = OptionValue(key, text, kSize).bytes();
+      holds = limit > 0 && (options.engine.max_shared_bytes == 0 || limit < options.engine.max_shared_bytes);
+    }
+    if (holds) apply(options, key, text);
+  }
+  disable_tactics_of_environment(options.engine);
+  return options;
 }
 
 std::string options_reference() {

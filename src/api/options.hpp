@@ -21,6 +21,8 @@ struct ArenaOptions {
   bool operator==(const ArenaOptions&) const = default;
 };
 
+using KeyValues = std::vector<std::pair<std::string, std::string>>;
+
 // All that an app can set on a session.
 struct Options {
   EngineOptions engine;
@@ -33,15 +35,26 @@ struct Options {
   bool profile = false;
   bool verbose = false;
   bool dump = false;
-  bool ep_context = false;
+  std::vector<std::string> custom_op_libraries;
+  struct EpContext {
+    bool write = false;
+    bool embed = false;
+    bool strip_weights = false;
+    std::string model_path;
+  };
+  EpContext ep_context;
+  KeyValues given;                    // each key that has a value, in its proper spelling
   std::vector<std::string> warnings;  // about values that were ignored
 };
-
-using KeyValues = std::vector<std::pair<std::string, std::string>>;
 
 // These throw InvalidArgument for an unknown key or a bad value. They call no driver function.
 Options parse_options(const KeyValues& entries);
 ArenaOptions parse_arena_options(const KeyValues& entries);  // reads only the keys that start with "arena."
+
+// The options that an engine file records. None of them names a file or an address.
+KeyValues build_settings(const Options& options);
+// With what a file records, where the app has not decided otherwise. Of two limits on shared memory, the lower holds.
+Options with_build_settings(Options options, const KeyValues& recorded);
 
 // Every option, as Markdown tables.
 std::string options_reference();

@@ -1,12 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-// Paths are UTF-8. Nothing here throws for a file that is missing or refused.
+// Paths are UTF-8. A file that is missing or refused throws only where that is stated.
 namespace kiln {
 
 struct FileInfo {
@@ -18,12 +19,19 @@ struct FileInfo {
 
 std::string folder_of(const std::string& path);
 std::string path_in(const std::string& folder, std::string_view name);
+std::string name_in_folder(const std::string& path);
+// The file that a model names by a relative path. Throws if that leads out of the model's folder. A link may also lead
+// to where the model itself is stored, as in a Hugging Face cache.
+std::string path_beside_model(const std::string& model_path, const std::string& relative);
 
 std::optional<std::string> read_file(const std::string& path);
 
 // Makes the folder if need be. A reader sees the old content or the new, even if the process is killed; then a file
 // named after `path`, with more at the end, may stay behind.
 [[nodiscard]] bool write_file_atomically(const std::string& path, std::string_view content);
+// The same for content that `produce` passes to the sink in pieces. Throws the reason for a failure.
+using ByteSink = std::function<void(std::string_view)>;
+void save_file(const std::string& path, const std::function<void(const ByteSink&)>& produce);
 // Replaces the last `dropped_bytes` of a file by `content`.
 [[nodiscard]] bool replace_end_of_file(const std::string& path, int64_t dropped_bytes, std::string_view content);
 

@@ -1,7 +1,9 @@
 #include "base/platform.hpp"
 
 #include <algorithm>
+#include <cerrno>
 #include <cstdlib>
+#include <system_error>
 #include <thread>
 
 #ifdef _WIN32
@@ -12,8 +14,11 @@
 #include <windows.h>
 #else
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <sched.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 #endif
@@ -76,6 +81,25 @@ void* find_symbol(void* library, const char* name) {
   return reinterpret_cast<void*>(GetProcAddress(static_cast<HMODULE>(library), name));
 }
 
+std::string_view map_file(const std::string& path, std::string& reason) {
+  HANDLE file = CreateFileW(widen(path).c_str(), GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, nullptr,
+                            OPEN_EXISTING, FILE_ATTRIBUTE_NORMAL, nullptr);
+  LARGE_INTEGER bytes{};
+  const bool is_open = file != INVALID_HANDLE_VALUE && GetFileSizeEx(file, &bytes);
+  HANDLE mapping = bytes.QuadPart > 0 ? CreateFileMappingW(file, nullptr, PAGE_READONLY, 0, 0, nullptr) : nullptr;
+  const void* address = mapping ? MapViewOfFile(mapping, FILE_MAP_READ, 0, 0, 0) : nullptr;
+  if (!is_open || (bytes.QuadPart > 0 && !address))
+    reason = std::system_category().message(static_cast<int>(GetLastError()));
+  if (mapping) CloseHandle(mapping);
+  if (file != INVALID_HANDLE_VALUE) CloseHandle(file);
+  return {static_cast<const char*>(address), address ? static_cast<size_t>(bytes.QuadPart) : 0};
+}
+
+void unmap_file(std::string_view mapping) { UnmapViewOfFile(mapping.data()); }
+
+// Unlocking pages that are not locked takes them out of the working set.
+void drop_mapped_pages(std::string_view part) { VirtualUnlock(const_cast<char*>(part.data()), part.size()); }
+
 int64_t process_id() { return GetCurrentProcessId(); }
 
 int usable_cores() { return std::max(1, static_cast<int>(std::thread::hardware_concurrency())); }
@@ -124,6 +148,31 @@ void* open_library(const std::string& name_or_path, std::string& reason) {
 }
 
 void* find_symbol(void* library, const char* name) { return dlsym(library, name); }
+
+std::string_view map_file(const std::string& path, std::string& reason) {
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  struct stat status{};
+  std::string_view mapping;
+  if (file < 0 || fstat(file, &status) != 0) {
+    reason = std::generic_category().message(errno);
+  } else if (!S_ISREG(status.st_mode)) {
+    reason = S_ISDIR(status.st_mode) ? "it is a folder" : "it is not a plain file";
+  } else if (const auto bytes = static_cast<size_t>(status.st_size); bytes > 0) {
+    const void* address = mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE, file, 0);
+    if (address == MAP_FAILED) reason = std::generic_category().message(errno);
+    if (address != MAP_FAILED) mapping = {static_cast<const char*>(address), bytes};
+  }
+  if (file >= 0) close(file);
+  return mapping;
+}
+
+void unmap_file(std::string_view mapping) { munmap(const_cast<char*>(mapping.data()), mapping.size()); }
+
+void drop_mapped_pages(std::string_view part) {
+  const size_t lead = reinterpret_cast<uintptr_t>(part.data()) % static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  madvise(const_cast<char*>(part.data()) - lead, part.size() + lead, MADV_DONTNEED);
+}
 
 int64_t process_id() { return getpid(); }
 

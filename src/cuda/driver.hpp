@@ -21,7 +21,8 @@
   X(cuCtxSynchronize) X(cuDeviceGetUuid_v2) X(cuImportExternalMemory) X(cuDestroyExternalMemory) \
   X(cuExternalMemoryGetMappedBuffer) X(cuExternalMemoryGetMappedMipmappedArray) X(cuMipmappedArrayGetLevel) \
   X(cuMipmappedArrayDestroy) X(cuSurfObjectCreate) X(cuSurfObjectDestroy) X(cuImportExternalSemaphore) \
-  X(cuDestroyExternalSemaphore) X(cuWaitExternalSemaphoresAsync) X(cuSignalExternalSemaphoresAsync)
+  X(cuDestroyExternalSemaphore) X(cuWaitExternalSemaphoresAsync) X(cuSignalExternalSemaphoresAsync) \
+  X(cuStreamBeginCapture) X(cuStreamEndCapture) X(cuGraphAddChildGraphNode) X(cuGraphExecChildGraphNodeSetParams)
 
 // These are null where the driver lacks them.
 #define KILN_OPTIONAL_DRIVER_FUNCTIONS(X) \

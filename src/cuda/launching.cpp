@@ -1,5 +1,7 @@
 #include "cuda/launching.hpp"
 
+#include "base/error.hpp"
+
 namespace kiln {
 namespace {
 
@@ -20,6 +22,7 @@ CUDA_KERNEL_NODE_PARAMS node_parameters(const KernelCall& call) {
 }  // namespace
 
 void launch_kernel(const KernelCall& call, CUstream stream, bool early) {
+  if (call.launcher) return call.launcher->launch(call.arguments, stream);
   CUlaunchAttribute attribute{};
   attribute.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   attribute.value.programmaticStreamSerializationAllowed = 1;
@@ -46,7 +49,7 @@ KernelGraph::KernelGraph() : context_(current_context()) {
 int KernelGraph::add(const KernelCall& call, std::span<const int> after, bool early) {
   const CUDA_KERNEL_NODE_PARAMS parameters = node_parameters(call);
   CUgraphNode node = nullptr;
-  if (early && after.size() == 1 && driver().cuGraphAddDependencies_v2) {
+  if (early && after.size() == 1 && !call.launcher && !is_child_[after[0]] && driver().cuGraphAddDependencies_v2) {
     KILN_CUDA(cuGraphAddKernelNode, &node, graph_.get(), nullptr, 0, &parameters);
     CUgraphEdgeData edge{};
     edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
@@ -55,8 +58,13 @@ int KernelGraph::add(const KernelCall& call, std::span<const int> after, bool ea
   } else {
     std::vector<CUgraphNode> before;
     for (const int number : after) before.push_back(nodes_[number]);
-    KILN_CUDA(cuGraphAddKernelNode, &node, graph_.get(), before.data(), before.size(), &parameters);
+    if (call.launcher) {
+      KILN_CUDA(cuGraphAddChildGraphNode, &node, graph_.get(), before.data(), before.size(), capture(call).get());
+    } else {
+      KILN_CUDA(cuGraphAddKernelNode, &node, graph_.get(), before.data(), before.size(), &parameters);
+    }
   }
+  is_child_.push_back(call.launcher != nullptr);
   nodes_.push_back(node);
   return static_cast<int>(nodes_.size()) - 1;
 }
@@ -74,7 +82,31 @@ void KernelGraph::instantiate() {
 
 void KernelGraph::upload(CUstream stream) const { KILN_CUDA(cuGraphUpload, executable_.get(), stream); }
 
+Owned<CUgraph> KernelGraph::capture(const KernelCall& call) {
+  if (!capture_stream_) capture_stream_ = make_stream();
+  KILN_CUDA(cuStreamBeginCapture, capture_stream_.get(), CU_STREAM_CAPTURE_MODE_RELAXED);
+  CUgraph graph = nullptr;
+  try {
+    call.launcher->launch(call.arguments, capture_stream_.get());
+  } catch (...) {
+    if (driver().cuStreamEndCapture(capture_stream_.get(), &graph) == CUDA_SUCCESS) destroy_in(context_, graph);
+    throw;
+  }
+  KILN_CUDA(cuStreamEndCapture, capture_stream_.get(), &graph);
+  return {context_, graph};
+}
+
+bool KernelGraph::recapture(int node, const KernelCall& call) {
+  try {
+    KILN_CUDA(cuGraphExecChildGraphNodeSetParams, executable_.get(), nodes_[node], capture(call).get());
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 void KernelGraph::update(int node, const KernelCall& call) {
+  if (call.launcher) return;
   const CUDA_KERNEL_NODE_PARAMS parameters = node_parameters(call);
   KILN_CUDA(cuGraphExecKernelNodeSetParams, executable_.get(), nodes_[node], &parameters);
 }

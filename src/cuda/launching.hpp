@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "base/launcher.hpp"
 #include "cuda/handles.hpp"
 
 namespace kiln {
@@ -15,12 +16,13 @@ struct KernelCall {
   unsigned threads = 1;
   unsigned shared_bytes = 0;
   void** arguments = nullptr;
+  const Launcher* launcher = nullptr;  // if set, it gets the arguments, and there is no function
 };
 
 // An `early` kernel may start before the one in front of it has finished, and waits for that by itself.
 void launch_kernel(const KernelCall& call, CUstream stream, bool early = false);
 
-// A CUDA graph of kernels, built node by node.
+// A CUDA graph of kernels, built node by node. What a launcher queues is captured, and becomes a child graph.
 class KernelGraph {
  public:
   KernelGraph();
@@ -32,13 +34,19 @@ class KernelGraph {
   void instantiate();
   void upload(CUstream stream) const;             // does the first launch's extra work now
   void update(int node, const KernelCall& call);  // launches that are already queued keep the old call
+  // The same for a launcher's node, which `update` leaves alone. False if its work has changed in structure.
+  [[nodiscard]] bool recapture(int node, const KernelCall& call);
   void launch(CUstream stream) const;
 
  private:
+  Owned<CUgraph> capture(const KernelCall& call);
+
   CUcontext context_;
   Owned<CUgraph> graph_;
   Owned<CUgraphExec> executable_;
   std::vector<CUgraphNode> nodes_;
+  std::vector<bool> is_child_;
+  Stream capture_stream_;
 };
 
 }  // namespace kiln

@@ -30,6 +30,7 @@ class Evaluator {
       case Op::Index: return {DType::I64, expr.dim().evaluate(symbols_)};
       case Op::Load:
       case Op::Result:
+      case Op::Custom:
       case Op::Check: fail(ErrorKind::Internal, "The host cannot evaluate {}", expr.to_string());
       case Op::Cast: return convert(value_of(expr.operand(0)), expr.storage_type());
       case Op::Bitcast: return reinterpret(value_of(expr.operand(0)), expr.type());

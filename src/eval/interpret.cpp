@@ -89,6 +89,7 @@ class Formula {
         return operand(0).integer != 0 ? if_true : if_false;
       }
       case Op::Branch: return operand(operand(0).integer != 0 ? 1 : 2);
+      case Op::Custom: fail(ErrorKind::Unsupported, "only the GPU can evaluate a custom operator");
       case Op::Check:
         if (operand(0).integer == 0) fail(ErrorKind::InvalidArgument, "{}", state_.graph.faults.at(part.expr.id()));
         return operand(0);
@@ -129,6 +130,8 @@ class NodeRunner {
     for (size_t number = 0; number < outputs_.size(); ++number)
       state_.tensors[node_.outputs[number]] = outputs_[number].tensor;
   }
+
+  void operator()(const CustomCall& call) { fail(ErrorKind::Unsupported, "only the GPU can run {}", call.name); }
 
   void operator()(const Map& map) { fill(Formula(state_, map.body)); }
 

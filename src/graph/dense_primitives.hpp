@@ -1,9 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
+#include "base/launcher.hpp"
 #include "graph/primitives.hpp"
 
 // The primitives that are not fused. They read their node's inputs and write its outputs as dense row-major tensors.
@@ -64,6 +67,12 @@ struct Recurrence {
   Inputs inputs;
   std::vector<Phase> phases;
   std::vector<bool> backward;  // for each direction
+};
+
+// An app's operator. Its launcher gets the address and then the sizes of each input, and then of each output.
+struct CustomCall {
+  std::string name;
+  std::shared_ptr<const Launcher> launcher;
 };
 
 }  // namespace kiln

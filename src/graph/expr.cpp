@@ -20,6 +20,7 @@ struct Expr::Node {
   int id = 0;
   Scalar scalar;
   Dim dim;
+  std::shared_ptr<const std::string> code;
 
   uint64_t axes = 0;
   bool has_loads = false;
@@ -38,6 +39,7 @@ Expr make(Expr::Node node) {
                                                                  : static_cast<uint64_t>(node.scalar.integer));
   }
   if (node.op == Op::Index) node.fingerprint = node.fingerprint.then(node.dim.fingerprint());
+  if (node.code) node.fingerprint = node.fingerprint.then(Fingerprint::of(*node.code));
   node.axes = node.dim.axes();
   node.has_loads = node.op == Op::Load;
   for (const Expr& operand : node.operands) {
@@ -187,11 +189,11 @@ Expr rewrite_once(const Expr& expr, const std::function<Expr(const Expr&)>& rule
 
 std::string_view name_of(Op op) {
   static constexpr std::array<std::string_view, static_cast<size_t>(Op::Le) + 1> kNames{
-      "constant", "index", "load",    "result", "cast",  "bitcast", "select", "branch", "check", "neg",   "abs",
-      "not",      "floor", "ceil",    "round",  "trunc", "sqrt",    "rsqrt",  "exp",    "expm1", "log",   "log1p",
-      "sin",      "cos",   "tan",     "asin",   "acos",  "atan",    "sinh",   "cosh",   "tanh",  "asinh", "acosh",
-      "atanh",    "erf",   "sigmoid", "gelu",   "add",   "sub",     "mul",    "div",    "rem",   "pow",   "min",
-      "max",      "and",   "or",      "xor",    "shl",   "shr",     "eq",     "lt",     "le"};
+      "constant", "index", "load",  "result",  "cast",  "bitcast", "select", "branch", "check", "custom", "neg",
+      "abs",      "not",   "floor", "ceil",    "round", "trunc",   "sqrt",   "rsqrt",  "exp",   "expm1",  "log",
+      "log1p",    "sin",   "cos",   "tan",     "asin",  "acos",    "atan",   "sinh",   "cosh",  "tanh",   "asinh",
+      "acosh",    "atanh", "erf",   "sigmoid", "gelu",  "add",     "sub",    "mul",    "div",   "rem",    "pow",
+      "min",      "max",   "and",   "or",      "xor",   "shl",     "shr",    "eq",     "lt",    "le"};
   return kNames[static_cast<size_t>(op)];
 }
 
@@ -205,6 +207,7 @@ std::span<const Expr> Expr::operands() const { return node_->operands; }
 const Scalar& Expr::scalar() const { return node_->scalar; }
 int Expr::id() const { return node_->id; }
 DType Expr::storage_type() const { return node_->storage_type; }
+const std::string& Expr::code() const { return *node_->code; }
 bool Expr::is_dim() const { return op() == Op::Index || (op() == Op::Constant && type() == DType::I64); }
 uint64_t Expr::axes() const { return node_->axes; }
 bool Expr::has_loads() const { return node_->has_loads; }
@@ -232,6 +235,7 @@ Expr Expr::with_operands(std::vector<Expr> operands) const {
     case Op::Select:
     case Op::Branch: return choose(op(), operands[0], operands[1], operands[2]);
     case Op::Check: return check(operands[0], id());
+    case Op::Custom: return custom(node_->code, type(), std::move(operands));
     default: return operands.size() == 1 ? apply(op(), operands[0]) : apply(op(), operands[0], operands[1]);
   }
 }
@@ -292,6 +296,10 @@ Expr check(const Expr& condition, int fault) {
   KILN_ASSERT(condition.type() == DType::Bool);
   if (condition.is_constant(1)) return condition;
   return make({.op = Op::Check, .type = DType::Bool, .operands = {condition}, .id = fault});
+}
+
+Expr custom(std::shared_ptr<const std::string> code, DType type, std::vector<Expr> operands) {
+  return make({.op = Op::Custom, .type = compute_type(type), .operands = std::move(operands), .code = std::move(code)});
 }
 
 Expr apply(Op op, const Expr& x) {

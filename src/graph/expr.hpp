@@ -25,6 +25,7 @@ enum class Op : uint8_t {
   Select,   // condition, if true, if false: both sides may be evaluated
   Branch,   // the same, but the side not taken reads no memory and reports no fault
   Check,    // its Bool operand; reports a fault when that is false
+  Custom,   // an app's PTX, on any operands; only the GPU can evaluate it
   // One operand.
   Neg,
   Abs,
@@ -98,10 +99,11 @@ class Expr {
   std::span<const Expr> operands() const;
   const Expr& operand(int number) const { return operands()[number]; }
 
-  const Scalar& scalar() const;  // of a Constant
-  int id() const;                // the value of a Load, the number of a Result, the fault of a Check
-  DType storage_type() const;    // what a Load reads or a Cast rounds to
-  bool is_dim() const;           // an Index or an I64 Constant
+  const Scalar& scalar() const;     // of a Constant
+  int id() const;                   // the value of a Load, the number of a Result, the fault of a Check
+  DType storage_type() const;       // what a Load reads or a Cast rounds to
+  const std::string& code() const;  // of a Custom
+  bool is_dim() const;              // an Index or an I64 Constant
   Dim dim() const;
   bool is_constant(double value) const;
 
@@ -135,6 +137,7 @@ Expr bitcast(const Expr& x, DType type);
 Expr select(const Expr& condition, const Expr& if_true, const Expr& if_false);
 Expr branch(const Expr& condition, const Expr& if_true, const Expr& if_false);
 Expr check(const Expr& condition, int fault);
+Expr custom(std::shared_ptr<const std::string> code, DType type, std::vector<Expr> operands);
 Expr apply(Op op, const Expr& x);
 Expr apply(Op op, const Expr& a, const Expr& b);
 

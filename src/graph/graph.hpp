@@ -14,7 +14,7 @@
 namespace kiln {
 
 using Primitive = std::variant<Map, Reduce, MatMul, ScaledMatMul, Conv, Attention, CachedAttention, ReadBack, Scan,
-                               Sort, Scatter, Compact, Suppress, Recurrence>;
+                               Sort, Scatter, Compact, Suppress, Recurrence, CustomCall>;
 
 enum class ValueKind : uint8_t {
   Computed,

@@ -44,6 +44,7 @@ std::string describe(const Scatter& scatter) {
 }
 std::string describe(const Compact&) { return "compact"; }
 std::string describe(const Suppress&) { return "suppress"; }
+std::string describe(const CustomCall& call) { return "call " + call.name; }
 
 std::string describe(const Recurrence& recurrence) {
   std::string text =

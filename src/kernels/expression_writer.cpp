@@ -7,6 +7,7 @@
 #include "base/error.hpp"
 #include "graph/access.hpp"
 #include "kernels/operation.hpp"
+#include "ptx/inline_code.hpp"
 #include "ptx/small_float.hpp"
 #include "shape/atom.hpp"
 
@@ -38,7 +39,7 @@ bool is_quantizing(const Expr& expr) {
 bool needs_exact_operands(const Expr& expr) {
   const Op op = expr.op();
   return !is_float(expr.type()) || is_narrowing_to_code(expr) || (op >= Op::Floor && op <= Op::Trunc) ||
-         (op >= Op::Sin && op <= Op::Tan) || op == Op::Rem || op == Op::Pow || op == Op::Bitcast;
+         (op >= Op::Sin && op <= Op::Tan) || op == Op::Rem || op == Op::Pow || op == Op::Bitcast || op == Op::Custom;
 }
 
 // Whether `factor` is sigmoid(x), or the sigmoid of a positive multiple of x.
@@ -278,6 +279,7 @@ class ExpressionWriter::Evaluation {
     }
     const DType type = expr.operand(0).type();
     return each_lane(operands, [&](const Values& in) {
+      if (op == Op::Custom) return ptx::inline_code(expr.code(), ptx::register_type(expr.type()), in);
       if (op == Op::Cast) return emit_cast(in[0], type, expr.storage_type());
       if (op == Op::Bitcast) return ptx::bitcast(in[0], ptx::register_type(expr.type()));
       if (in.size() == 1) return emit_operation(op, type, in[0], accuracy);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/dtype.hpp"
+#include "base/launcher.hpp"
 #include "shape/shape.hpp"
 
 // What kernel generators produce.
@@ -36,9 +37,10 @@ struct Kernel {
   std::string name;  // of the entry point
   std::string ptx;
   int threads = 0;
-  int shared_bytes = 0;    // all of it dynamic
-  int cluster_blocks = 1;  // along x, as the PTX itself requires
-  Fingerprint key;         // of all the above
+  int shared_bytes = 0;                      // all of it dynamic
+  int cluster_blocks = 1;                    // along x, as the PTX itself requires
+  Fingerprint key;                           // of all the above
+  std::shared_ptr<const Launcher> launcher;  // of a custom operator, which has no PTX
 };
 
 // 8 bytes.

@@ -2,24 +2,15 @@
 
 #include <algorithm>
 #include <cstring>
-#include <set>
 #include <span>
 
 #include "base/error.hpp"
+#include "model/traversal.hpp"
 
 namespace kiln {
 namespace {
 
 using Constants = std::map<std::string, Tensor, std::less<>>;
-using Names = std::set<std::string, std::less<>>;
-
-std::vector<const Model*> bodies_of(const ModelNode& node) {
-  std::vector<const Model*> bodies;
-  for (const auto& [name, attribute] : node.attributes) {
-    if (const auto* body = std::get_if<std::shared_ptr<const Model>>(&attribute)) bodies.push_back(body->get());
-  }
-  return bodies;
-}
 
 template <typename T>
 const T* find_attribute(const ModelNode& node, std::string_view name) {
@@ -41,24 +32,6 @@ bool has_container_operator(const ModelNode& node) {
   return (node.domain.empty() && is_one) || std::ranges::any_of(bodies_of(node), [](const Model* body) {
            return std::ranges::any_of(body->nodes, has_container_operator);
          });
-}
-
-// What a node reads, its bodies included.
-Names names_read_by(const ModelNode& node) {
-  Names names(node.inputs.begin(), node.inputs.end());
-  for (const Model* body : bodies_of(node)) {
-    Names inner;
-    for (const ModelValue& output : body->outputs) inner.insert(output.name);
-    for (const ModelNode& member : body->nodes) inner.merge(names_read_by(member));
-    for (const ModelNode& member : body->nodes) {
-      for (const std::string& output : member.outputs) inner.erase(output);
-    }
-    for (const ModelValue& input : body->inputs) inner.erase(input.name);
-    for (const auto& [name, tensor] : body->initializers) inner.erase(name);
-    names.merge(inner);
-  }
-  names.erase("");
-  return names;
 }
 
 Constants visible_in(const Model& model, Constants outer) {

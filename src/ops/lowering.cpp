@@ -3,17 +3,13 @@
 #include <algorithm>
 
 #include "graph/scalar.hpp"
+#include "model/traversal.hpp"
 #include "ops/table.hpp"
 
 namespace kiln {
 namespace {
 
 struct OpenQuestion : std::exception {};
-
-std::string describe(const ModelNode& node) {
-  if (!node.name.empty()) return format("{} '{}'", node.op_type, node.name);
-  return node.outputs.empty() ? node.op_type : format("{} (output '{}')", node.op_type, node.outputs[0]);
-}
 
 }  // namespace
 
@@ -82,9 +78,28 @@ std::vector<Binding> Lowering::lower_nodes(Scope& scope) {
 
 void Lowering::lower_node(Scope& scope, const ModelNode& node) {
   graph_.origin = describe(node);
-  if (const auto reason = why_not_in_table(node)) fail(ErrorKind::Unsupported, "{}: {}", graph_.origin, *reason);
+  // Without ONNX Runtime, this is where a node's types first become known.
+  std::vector<DType> types;
+  for (const std::string& name : node.inputs) {
+    const Binding input = name.empty() ? Binding{Binding::Kind::EmptyOptional} : look_up(scope, name);
+    types.push_back(input.kind == Binding::Kind::Tensor ? graph_[input.tensors[0]].type : DType::Undefined);
+  }
+  if (const auto reason = why_unsupported(node, types, {}))
+    fail(ErrorKind::Unsupported, "{}: {}", graph_.origin, *reason);
   Context context(*this, scope, node);
-  find_operator(node)->lower(context);
+  // Only ONNX Runtime checks a node against its schema, so a model that comes without it can break any assumption.
+  const auto blame_node = [&](ErrorKind kind, const char* what) {
+    fail(kind, "{}: it cannot be compiled for inputs of ({}); if onnx.checker accepts the model, report this: {}",
+         describe(node), join(types), what);
+  };
+  try {
+    find_operator(node)->lower(context);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::Internal || !bodies_of(node).empty()) throw;
+    blame_node(error.kind(), error.what());
+  } catch (const std::logic_error& error) {
+    blame_node(ErrorKind::InvalidArgument, error.what());
+  }
 }
 
 Binding Lowering::look_up(const Scope& scope, const std::string& name) {
@@ -92,6 +107,8 @@ Binding Lowering::look_up(const Scope& scope, const std::string& name) {
     if (const Binding* binding = level->find(name)) return *binding;
     const auto initializer = level->model().initializers.find(name);
     if (initializer == level->model().initializers.end()) continue;
+    if (const DType type = initializer->second.type; !is_known(type))
+      fail(ErrorKind::Unsupported, "{}: '{}' has ONNX element type {}", graph_.origin, name, static_cast<int>(type));
     const auto [entry, is_new] = initializers_.try_emplace(&initializer->second);
     if (is_new) entry->second = graph_.add_constant(initializer->second, name);
     return Binding::of(entry->second);

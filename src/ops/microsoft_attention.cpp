@@ -194,7 +194,8 @@ void lower_multi_head_attention(Context& c) { lower_cached_attention(c, {3, 4, 5
 void lower_decoder_attention(Context& c) { lower_cached_attention(c, {10, 3, 4, 5, 7, 9}); }
 
 std::optional<std::string> decline_wider_scores(const Signature& signature) {
-  if (!signature.has_output(3) || signature.outputs[3] == signature.inputs[0]) return std::nullopt;
+  if (!signature.has_output(3) || signature.outputs.empty() || signature.outputs[3] == signature.inputs[0])
+    return std::nullopt;
   return "qk must have the query's type";
 }
 

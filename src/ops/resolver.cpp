@@ -157,7 +157,8 @@ Expr Resolver::substitute(const Expr& definition, const Memo& memo, std::vector<
     return part;
   });
   bool needs_gpu = replaced.has_loads();
-  if (!needs_gpu) visit(replaced, [&](const Expr& part) { needs_gpu |= part.op() == Op::Check; });
+  if (!needs_gpu)
+    visit(replaced, [&](const Expr& part) { needs_gpu |= part.op() == Op::Check || part.op() == Op::Custom; });
   return needs_gpu ? Expr() : replaced;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <mutex>
 
 #include "base/error.hpp"
 #include "ops/support.hpp"
@@ -49,12 +50,26 @@ const std::map<std::string_view, const Operator*>& table() {
   return rows;
 }
 
+struct AddedOperators {
+  std::mutex mutex;
+  std::map<std::string_view, const Operator*> rows;
+};
+
+// Never destroyed: a background thread may lower a model while the process ends.
+AddedOperators& added() {
+  static auto* const instance = new AddedOperators;
+  return *instance;
+}
+
 std::string full_name(const ModelNode& node) {
   return node.domain.empty() || node.domain == "ai.onnx" ? node.op_type : node.domain + "::" + node.op_type;
 }
 
 // A newer opset may give an operator another meaning.
-int last_opset(const Operator& row) { return row.name.find("::") == std::string_view::npos ? kNewestOpset : 1; }
+int last_opset(const Operator& row) {
+  if (!table().contains(row.name)) return kVariadic;
+  return row.name.find("::") == std::string_view::npos ? kNewestOpset : 1;
+}
 
 std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> words;
@@ -114,7 +129,8 @@ bool takes_low_precision(const Operator& row) {
       "QuantizeLinear Reshape Shape Size Slice Split Squeeze Transpose Unsqueeze com.microsoft::DequantizeLinear "
       "com.microsoft::GatherBlockQuantized com.microsoft::QuantizeLinear";
   const std::vector<std::string_view> names = split(kNames, ' ');
-  return row.name.starts_with("trt::") || std::ranges::find(names, row.name) != names.end();
+  return !table().contains(row.name) || row.name.starts_with("trt::") ||
+         std::ranges::find(names, row.name) != names.end();
 }
 
 std::optional<std::string> why_not_types(const Operator& row, const std::vector<std::string>& names,
@@ -133,12 +149,26 @@ std::optional<std::string> why_not_types(const Operator& row, const std::vector<
 
 const Operator* find_operator(const ModelNode& node) {
   const auto found = table().find(full_name(node));
-  return found == table().end() ? nullptr : found->second;
+  if (found != table().end()) return found->second;
+  const std::lock_guard lock(added().mutex);
+  const auto custom = added().rows.find(full_name(node));
+  return custom == added().rows.end() ? nullptr : custom->second;
+}
+
+void add_operator(const Operator& row) {
+  if (table().contains(row.name)) fail(ErrorKind::InvalidArgument, "{} is one of Kiln's own operators", row.name);
+  const std::lock_guard lock(added().mutex);
+  added().rows[row.name] = &row;
 }
 
 std::optional<std::string> why_not_in_table(const ModelNode& node) {
   const Operator* row = find_operator(node);
-  if (row == nullptr) return format("operator {} is not supported", full_name(node));
+  if (row == nullptr) {
+    const bool is_standard = node.domain.empty() || node.domain.starts_with("ai.onnx") ||
+                             node.domain == "com.microsoft" || node.domain == "trt";
+    return format("operator {} is not supported{}", full_name(node),
+                  is_standard ? "" : "; if it is a custom operator, register it or load its library first");
+  }
   if (node.opset < row->first_opset || node.opset > last_opset(*row)) {
     return format("{} is supported in opsets {} to {}, not {}", row->name, row->first_opset, last_opset(*row),
                   node.opset);

@@ -25,7 +25,8 @@ Size size_of(const Expr& expr) {
   visit(expr, [&](const Expr& part) {
     ++size.subexpressions;
     if (part.op() == Op::Index) size.index_depth = std::max(size.index_depth, part.dim().depth());
-    const bool is_transcendental = (part.op() >= Op::Sqrt && part.op() < Op::Add) || part.op() == Op::Pow;
+    const bool is_transcendental =
+        (part.op() >= Op::Sqrt && part.op() < Op::Add) || part.op() == Op::Pow || part.op() == Op::Custom;
     if (!part.operands().empty()) size.operations += is_transcendental ? 8 : 1;
   });
   return size;

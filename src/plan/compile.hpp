@@ -21,6 +21,8 @@ struct CompileOptions {
   std::string tactic_filter;
   // If set, receives the graph after each pass and each kernel's PTX, under a name that is safe for a file.
   std::function<void(std::string_view name, std::string_view text)> dump;
+  // A tactic whose name has all the words of one of these is used only where there is no other.
+  std::vector<std::string> disabled_tactics;
 };
 
 struct Prepared {

@@ -35,6 +35,14 @@ std::vector<Tactic> filtered(std::vector<Tactic> tactics, const std::string& wor
   return tactics;
 }
 
+std::vector<Tactic> without(std::vector<Tactic> tactics, const std::vector<std::string>& disabled) {
+  const auto is_disabled = [&](const Tactic& tactic) {
+    return std::ranges::any_of(disabled, [&](const std::string& words) { return has_words(tactic.name, words); });
+  };
+  if (!std::ranges::all_of(tactics, is_disabled)) std::erase_if(tactics, is_disabled);
+  return tactics;
+}
+
 // Cheapest first, but with the near variants of a better tactic after all the others.
 std::vector<Tactic> ranked(std::vector<Tactic> tactics) {
   std::stable_sort(tactics.begin(), tactics.end(),
@@ -241,7 +249,8 @@ class PlanBuilder final : public StepContext {
     if (const auto first = generated_.find(step.problem); is_repeatable && first != generated_.end())
       return repeat(first->second, step);
 
-    const std::vector<Tactic> tactics = ranked(filtered(tactics_for(group), options_.tactic_filter));
+    const std::vector<Tactic> tactics =
+        ranked(filtered(without(tactics_for(group), options_.disabled_tactics), options_.tactic_filter));
     if (tactics.empty()) {
       fail(ErrorKind::Unsupported, "no kernel for {} fits in {} bytes of shared memory", step.origins,
            target_.shared_bytes_per_block);

@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "model/grouping.hpp"
 #include "ops/support.hpp"
+#include "provider/ep_context.hpp"
 #include "provider/graph_reader.hpp"
-#include "provider/grouping.hpp"
 
 namespace kiln::provider {
 namespace {
@@ -105,7 +106,8 @@ class Judge {
 
 }  // namespace
 
-Capability find_capability(const OrtGraph* graph, const std::vector<std::string>& excluded_op_types) {
+Capability find_capability(const OrtGraph* graph, std::string_view provider_name,
+                           const std::vector<std::string>& excluded_op_types) {
   const Judge judge(graph, excluded_op_types);
   Capability capability;
 
@@ -137,6 +139,10 @@ Capability find_capability(const OrtGraph* graph, const std::vector<std::string>
     }
 
     if (is_assigned(nodes[i])) continue;
+    if (is_context_node_for(provider_name, nodes[i])) {
+      capability.partitions.push_back({nodes[i]});
+      continue;
+    }
     const auto reason = exposes_container ? container_at_border : judge.why_not_compiled(nodes[i]);
     if (!reason) {
       links[i].is_claimed = true;

@@ -6,6 +6,7 @@
 #include "provider/allocator.hpp"
 #include "provider/data_transfer.hpp"
 #include "provider/interop.hpp"
+#include "provider/operator_domains.hpp"
 #include "provider/provider.hpp"
 #include "provider/sync_stream.hpp"
 #include "provider/trt_domain.hpp"
@@ -15,6 +16,9 @@ namespace {
 
 constexpr const char* kDefaultName = "KilnExecutionProvider";
 constexpr const char* kPriorityKey = "kiln_stream_priority";
+// ONNX Runtime allows virtual devices while it registers a library under a name that ends so.
+constexpr std::string_view kVirtualSuffix = ".virtual";
+constexpr const char* kVirtualKey = "is_virtual";
 constexpr const char* kOrdinalKey = "cuda_device_id";  // Python's `device_id` option is matched against this one
 
 std::string_view value_of(const OrtKeyValuePairs* pairs, const char* key) {
@@ -48,12 +52,21 @@ const Device& device_of(const OrtKeyValuePairs* metadata) {
   return device_with(OptionValue(kOrdinalKey, value_of(metadata, kOrdinalKey), "an ordinal").integer(0));
 }
 
+std::string environment_entry(const std::string& key) {
+  const OrtOwned<OrtKeyValuePairs> entries(ask<OrtKeyValuePairs*>(ort_ep().GetEnvConfigEntries));
+  for (const auto& [name, value] : read_pairs(entries.get())) {
+    if (lower_case(name) == lower_case(key)) return value;
+  }
+  return "";
+}
+
 class Factory : public OrtEpFactory {
  public:
   Factory(std::string name, const OrtLogger* logger);
 
  private:
   size_t offer_devices(std::span<const OrtHardwareDevice* const> known, std::span<OrtEpDevice*> offers);
+  OrtEpDevice* offer_virtual_device();
   const OrtHardwareDevice* advertise(const Device& device);
   void add_memory(OrtEpDevice* offer, const Device& device, const char* name, OrtDeviceMemoryType memory_type,
                   OrtAllocatorType allocator_type);
@@ -61,9 +74,11 @@ class Factory : public OrtEpFactory {
   void join_graphics(const Device& device, const OrtGraphicsInteropConfig& config);
   static void explain_absence(const OrtHardwareDevice* hardware, OrtDeviceEpIncompatibilityDetails* details);
 
+  bool is_virtual_;  // then it offers no GPU, and calls no driver
   std::string name_;
   const OrtLogger* logger_;
   TrtDomain trt_domain_{name_};
+  OperatorDomains domains_{name_};
   std::vector<OrtOwned<OrtHardwareDevice>> advertised_;
   std::vector<OrtOwned<OrtMemoryInfo>> memory_infos_;
   std::mutex mutex_;
@@ -71,7 +86,16 @@ class Factory : public OrtEpFactory {
   std::map<int, std::unique_ptr<GraphicsContext>> graphics_contexts_;  // by ordinal
 };
 
-Factory::Factory(std::string name, const OrtLogger* logger) : OrtEpFactory{}, name_(std::move(name)), logger_(logger) {
+Factory::Factory(std::string name, const OrtLogger* logger)
+    : OrtEpFactory{},
+      is_virtual_(name.ends_with(kVirtualSuffix)),
+      name_(name.substr(0, name.size() - (is_virtual_ ? kVirtualSuffix.size() : 0))),
+      logger_(logger) {
+  // A session's options come too late for ONNX Runtime to learn of the operators.
+  const std::string libraries = environment_entry("ep_factory." + name_ + ".kiln_custom_op_library");
+  std::ranges::for_each(parse_options({{"kiln_custom_op_library", libraries}}).custom_op_libraries,
+                        load_custom_op_library);
+
   ort_version_supported = host.api_version;
   GetName = [](const OrtEpFactory* self) noexcept { return static_cast<const Factory*>(self)->name_.c_str(); };
   GetVendor = [](const OrtEpFactory*) noexcept { return "Kiln"; };
@@ -81,7 +105,12 @@ Factory::Factory(std::string name, const OrtLogger* logger) : OrtEpFactory{}, na
   GetSupportedDevices = [](OrtEpFactory* self, const OrtHardwareDevice* const* known, size_t known_count,
                            OrtEpDevice** offers, size_t most, size_t* count) noexcept {
     *count = 0;
-    return guarded([&] { *count = static_cast<Factory*>(self)->offer_devices({known, known_count}, {offers, most}); });
+    return guarded([&] {
+      Factory& factory = *static_cast<Factory*>(self);
+      if (!factory.is_virtual_) *count = factory.offer_devices({known, known_count}, {offers, most});
+      if (*count < most && (factory.is_virtual_ || environment_entry("allow_virtual_devices") == "1"))
+        offers[(*count)++] = factory.offer_virtual_device();
+    });
   };
   GetHardwareDeviceIncompatibilityDetails = [](OrtEpFactory*, const OrtHardwareDevice* hardware,
                                                OrtDeviceEpIncompatibilityDetails* details) noexcept {
@@ -91,12 +120,38 @@ Factory::Factory(std::string name, const OrtLogger* logger) : OrtEpFactory{}, na
                 size_t count, const OrtSessionOptions* options, const OrtLogger* session_logger, OrtEp** out) noexcept {
     return guarded([&] {
       if (count != 1) fail(ErrorKind::InvalidArgument, "a session runs on one GPU, but {} were given", count);
-      const Device& device = device_of(metadata[0]);
       const OrtOwned<OrtKeyValuePairs> config(ask<OrtKeyValuePairs*>(ort().GetSessionOptionsConfigEntries, options));
-      *out = static_cast<Factory*>(self)->make_provider(device, read_pairs(config.get()), session_logger);
+      Factory& factory = *static_cast<Factory*>(self);
+      const bool only_compiles =
+          value_of(config.get(), "session.compile_only") == "1" && value_of(config.get(), "ep.context_enable") == "1";
+      *out = only_compiles || value_of(metadata[0], kVirtualKey) == "1"
+                 ? make_compiling_provider(factory.name_, read_pairs(config.get()), session_logger).release()
+                 : factory.make_provider(device_of(metadata[0]), read_pairs(config.get()), session_logger);
     });
   };
-  ReleaseEp = [](OrtEpFactory*, OrtEp* provider) noexcept { delete static_cast<Provider*>(provider); };
+  ReleaseEp = [](OrtEpFactory*, OrtEp* provider) noexcept { delete static_cast<ProviderBase*>(provider); };
+  ValidateCompiledModelCompatibilityInfo = [](OrtEpFactory* self, const OrtHardwareDevice* const*, size_t,
+                                              const char* text, OrtCompiledModelCompatibility* verdict) noexcept {
+    return guarded([&] {
+      std::string explanation;
+      *verdict = judge_compatibility(text != nullptr ? text : "", explanation);
+      if (!explanation.empty())
+        log_now(static_cast<Factory*>(self)->logger_, ORT_LOGGING_LEVEL_WARNING,
+                "Kiln refuses a compiled model: " + explanation);
+    });
+  };
+  GetNumCustomOpDomains = [](OrtEpFactory* self, size_t* count) noexcept {
+    return guarded([&] { *count = static_cast<Factory*>(self)->domains_.current().size() + 1; });
+  };
+  // Another thread may have registered more since they were counted.
+  GetCustomOpDomains = [](OrtEpFactory* self, OrtCustomOpDomain** domains, size_t count) noexcept {
+    return guarded([&] {
+      Factory& factory = *static_cast<Factory*>(self);
+      std::vector<OrtCustomOpDomain*> all = factory.domains_.current();
+      all.insert(all.begin(), factory.trt_domain_.get());
+      std::copy_n(all.begin(), std::min(count, all.size()), domains);
+    });
+  };
   CreateAllocator = [](OrtEpFactory*, const OrtMemoryInfo* info, const OrtKeyValuePairs* options,
                        OrtAllocator** out) noexcept {
     return guarded([&] {
@@ -107,10 +162,6 @@ Factory::Factory(std::string name, const OrtLogger* logger) : OrtEpFactory{}, na
   ReleaseAllocator = [](OrtEpFactory*, OrtAllocator* allocator) noexcept { delete static_cast<Allocator*>(allocator); };
   CreateDataTransfer = [](OrtEpFactory*, OrtDataTransferImpl** out) noexcept {
     return guarded([&] { *out = make_data_transfer(); });
-  };
-  GetNumCustomOpDomains = [](OrtEpFactory*, size_t* count) noexcept { return guarded([&] { *count = 1; }); };
-  GetCustomOpDomains = [](OrtEpFactory* self, OrtCustomOpDomain** domains, size_t count) noexcept {
-    return guarded([&] { std::fill_n(domains, count, static_cast<Factory*>(self)->trt_domain_.get()); });
   };
   IsStreamAware = [](const OrtEpFactory*) noexcept { return true; };
   CreateSyncStreamForDevice = [](OrtEpFactory*, const OrtMemoryDevice* memory, const OrtKeyValuePairs* options,
@@ -171,6 +222,15 @@ size_t Factory::offer_devices(std::span<const OrtHardwareDevice* const> known, s
     add_memory(offers[i], device, "KilnInitializers", OrtDeviceMemoryType_DEFAULT, OrtReadOnlyAllocator);
   }
   return count;
+}
+
+// It has no memory: a session on it only writes a compiled model.
+OrtEpDevice* Factory::offer_virtual_device() {
+  const auto metadata = make_pairs({{kVirtualKey, "1"}});
+  const auto& hardware =
+      advertised_.emplace_back(ask<OrtHardwareDevice*>(ort_ep().CreateHardwareDevice, OrtHardwareDeviceType_GPU,
+                                                       kNvidiaVendorId, uint32_t{0}, "NVIDIA", metadata.get()));
+  return ask<OrtEpDevice*>(ort_ep().CreateEpDevice, this, hardware.get(), metadata.get(), nullptr);
 }
 
 // ONNX Runtime's own discovery misses GPUs in containers and under WSL.

@@ -118,6 +118,14 @@ std::vector<std::pair<std::string, const OrtGraph*>> bodies_of(const OrtNode* no
   return bodies;
 }
 
+std::string text_attribute_of(const OrtNode* node, std::string_view name) {
+  for (const auto* attribute : list_of<const OrtOpAttr*>(ort().Node_GetNumAttributes, ort().Node_GetAttributes, node)) {
+    if (ask<const char*>(ort().OpAttr_GetName, attribute) == name)
+      return read_elements<std::string>(attribute, ORT_OP_ATTR_STRING);
+  }
+  return "";
+}
+
 const char* name_of(const OrtValueInfo* value) {
   return value == nullptr ? "" : ask<const char*>(ort().GetValueInfoName, value);
 }

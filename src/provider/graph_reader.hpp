@@ -21,6 +21,7 @@ ValueInfos inputs_of(const OrtNode* node);
 ValueInfos outputs_of(const OrtNode* node);
 ValueInfos captures_of(const OrtNode* node);  // what its bodies read from enclosing graphs
 std::vector<std::pair<std::string, const OrtGraph*>> bodies_of(const OrtNode* node);
+std::string text_attribute_of(const OrtNode* node, std::string_view name);  // empty if it has none
 
 const char* name_of(const OrtValueInfo* value);
 // Nothing for a sequence, a map, an optional or a sparse tensor.

@@ -5,6 +5,8 @@
 #include <cstdio>
 #include <new>
 
+#include "runtime/report.hpp"
+
 namespace kiln::provider {
 namespace {
 
@@ -22,6 +24,7 @@ Release release_of(std::string_view version) {
 }
 
 OrtStatus* make_status(OrtErrorCode code, const char* message) noexcept {
+  report_error(message);
   try {
     return ort().CreateStatus(code, kiln::format("Kiln: {}", message).c_str());
   } catch (...) {

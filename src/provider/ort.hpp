@@ -68,6 +68,9 @@ void ignoring_errors(Function&& function) noexcept {
 struct OrtReleaser {
   void operator()(OrtKeyValuePairs* pairs) const { ort().ReleaseKeyValuePairs(pairs); }
   void operator()(OrtMemoryInfo* info) const { ort().ReleaseMemoryInfo(info); }
+  void operator()(OrtNode* node) const { ort().ReleaseNode(node); }
+  void operator()(OrtOpAttr* attribute) const { ort().ReleaseOpAttr(attribute); }
+  void operator()(OrtCustomOpDomain* domain) const { ort().ReleaseCustomOpDomain(domain); }
   void operator()(OrtValue* value) const { ort().ReleaseValue(value); }
   void operator()(OrtHardwareDevice* device) const { ort_ep().ReleaseHardwareDevice(device); }
   void operator()(OrtKernelRegistry* registry) const { ort_ep().ReleaseKernelRegistry(registry); }

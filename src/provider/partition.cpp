@@ -79,7 +79,7 @@ Model with_owned_constants(Model model) {
 }
 
 // The values of the initializers that a run may override.
-std::map<std::string, Tensor, std::less<>> read_defaults(const OrtGraph* graph, const NameSet& model_inputs) {
+std::map<std::string, Tensor, std::less<>> read_defaults(const OrtGraph* graph, const Names& model_inputs) {
   std::map<std::string, Tensor, std::less<>> defaults;
   if (ask<const OrtNode*>(ort().Graph_GetParentNode, graph) != nullptr) return defaults;
   for (const OrtValueInfo* input : inputs_of(graph)) {
@@ -92,9 +92,9 @@ std::map<std::string, Tensor, std::less<>> read_defaults(const OrtGraph* graph, 
 
 }  // namespace
 
-Partition::Partition(std::shared_ptr<Session> session, const OrtGraph* graph, const OrtNode* fused_node,
-                     const NameSet& model_inputs)
-    : OrtNodeComputeInfo{}, session_(std::move(session)) {
+Partition::Partition(std::shared_ptr<Session> session, PartitionContents contents, const OrtGraph* graph,
+                     const OrtNode* fused_node, const Names& model_inputs)
+    : OrtNodeComputeInfo{}, session_(std::move(session)), settings_(std::move(contents.settings)) {
   ort_version_supported = host.api_version;
   CreateState = [](OrtNodeComputeInfo* self, OrtNodeComputeContext*, void** state) -> OrtStatus* {
     *state = self;
@@ -105,7 +105,7 @@ Partition::Partition(std::shared_ptr<Session> session, const OrtGraph* graph, co
     return guarded([&] { static_cast<Partition*>(self)->compute(context); });
   };
 
-  Model model = GraphReader(graph).read_contents(graph);
+  Model model = std::move(contents.model);
   for (const OrtValueInfo* output : outputs_of(fused_node)) {
     model.outputs.push_back({name_of(output), read_value(output).type, std::nullopt});
   }
@@ -128,7 +128,7 @@ Partition::Partition(std::shared_ptr<Session> session, const OrtGraph* graph, co
   }
 
   if (defaults.empty() || constant_bytes(model) > std::max(default_bytes, kKeepableBytes)) {
-    usual_ = {session_->make_engine(model), std::move(general_.inputs)};
+    usual_ = {session_->make_engine(model, settings_), std::move(general_.inputs)};
     return;
   }
   general_model_ = with_owned_constants(model);
@@ -145,7 +145,7 @@ Partition::Partition(std::shared_ptr<Session> session, const OrtGraph* graph, co
       usual_.inputs.push_back(general_.inputs[i]);
     }
   }
-  usual_.engine = session_->make_engine(model);
+  usual_.engine = session_->make_engine(model, settings_);
 }
 
 bool Partition::is_default(const void* data) const { return session_->initializer_arena()->last_use(data).has_value(); }
@@ -165,7 +165,7 @@ const Partition::Variant& Partition::variant_for(const OrtKernelContext* context
   if (!general_.engine) {
     session_->log().logger().log(Severity::Info,
                                  "a run overrides an initializer, so those are now taken as inputs too");
-    general_.engine = session_->make_engine(general_model_);
+    general_.engine = session_->make_engine(general_model_, settings_);
     general_model_ = {};
   }
   return general_;

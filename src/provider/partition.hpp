@@ -5,22 +5,21 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
+#include "model/traversal.hpp"
+#include "provider/ep_context.hpp"
 #include "provider/session.hpp"
 
 namespace kiln::provider {
-
-using NameSet = std::set<std::string, std::less<>>;
 
 // One fused node: binds ONNX Runtime's tensors to an engine.
 class Partition : public OrtNodeComputeInfo {
  public:
   // `model_inputs` are the values whose declared shapes ONNX Runtime enforces.
-  Partition(std::shared_ptr<Session> session, const OrtGraph* graph, const OrtNode* fused_node,
-            const NameSet& model_inputs);
+  Partition(std::shared_ptr<Session> session, PartitionContents contents, const OrtGraph* graph,
+            const OrtNode* fused_node, const Names& model_inputs);
 
  private:
   struct Input {
@@ -44,6 +43,7 @@ class Partition : public OrtNodeComputeInfo {
   bool is_default(const void* data) const;
 
   std::shared_ptr<Session> session_;
+  KeyValues settings_;  // of a compiled model
   Variant usual_;
 
   // Weights that the model also lists as inputs are built into `usual_`. The first run that overrides one makes

@@ -4,8 +4,6 @@
 
 #include "api/option_value.hpp"
 #include "provider/allocator.hpp"
-#include "provider/capability.hpp"
-#include "provider/graph_reader.hpp"
 #include "provider/node_kernels.hpp"
 #include "provider/profiler.hpp"
 #include "provider/sync_stream.hpp"
@@ -14,16 +12,6 @@ namespace kiln::provider {
 namespace {
 
 constexpr const char* kShrinkKey = "memory.enable_memory_arena_shrinkage";
-
-Options options_of(const std::string& provider_name, const KeyValues& config) {
-  const std::string prefix = "ep." + lower_case(provider_name) + ".";
-  KeyValues entries;
-  for (const auto& [key, value] : config) {
-    if (lower_case(key).starts_with(prefix)) entries.emplace_back(key.substr(prefix.size()), value);
-    if (key == "ep.context_enable") entries.emplace_back(key, value);
-  }
-  return parse_options(entries);
-}
 
 // ONNX Runtime has checked that the list is like "cpu:0;gpu:0".
 bool names_gpu(std::string_view list, int ordinal) {
@@ -43,24 +31,19 @@ OrtStatus* Provider::enter(OrtEp* base, Function function) noexcept {
 }
 
 Provider::Provider(std::string name, const Device& device, const KeyValues& config, const OrtLogger* logger)
-    : OrtEp{},
-      name_(std::move(name)),
-      session_(std::make_shared<Session>(device, options_of(name_, config), logger)),
+    : ProviderBase(std::move(name), config),
+      session_(std::make_shared<Session>(device, options_, logger)),
       kernels_(make_kernel_registry(name_, *session_)) {
-  // Without the CPU a declined node fails the session, with an error that gives no reason.
-  const KeyValues::value_type no_fallback{"session.disable_cpu_ep_fallback", "1"};
-  if (std::ranges::find(config, no_fallback) != config.end()) refusal_severity_ = Severity::Warning;
-
-  ort_version_supported = host.api_version;
-  GetName = [](const OrtEp* base) noexcept { return static_cast<const Provider*>(base)->name_.c_str(); };
   GetCapability = [](OrtEp* base, const OrtGraph* graph, OrtEpGraphSupportInfo* claims) noexcept {
-    return enter(base, [&](Provider& self) { self.claim(graph, claims); });
+    return enter(base, [&](Provider& self) { self.claim(graph, claims, self.session_->log().logger(), true); });
   };
   Compile = [](OrtEp* base, const OrtGraph** graphs, const OrtNode** fused_nodes, size_t count,
-               OrtNodeComputeInfo** partitions, OrtNode**) noexcept {
+               OrtNodeComputeInfo** partitions, OrtNode** context_nodes) noexcept {
     return enter(base, [&](Provider& self) {
+      std::vector<PartitionContents> contents = self.contexts_.compile({graphs, count}, fused_nodes, context_nodes);
       for (size_t i = 0; i < count; ++i) {
-        partitions[i] = new Partition(self.session_, graphs[i], fused_nodes[i], self.model_inputs_);
+        partitions[i] =
+            new Partition(self.session_, std::move(contents[i]), graphs[i], fused_nodes[i], self.model_inputs_);
       }
     });
   };
@@ -94,24 +77,6 @@ Provider::Provider(std::string name, const Device& device, const KeyValues& conf
   CreateProfiler = [](OrtEp* base, OrtEpProfilerImpl** out) noexcept {
     return enter(base, [&](Provider& self) { *out = make_profiler(self.session_); });
   };
-}
-
-void Provider::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* claims) {
-  if (ask<const OrtNode*>(ort().Graph_GetParentNode, graph) == nullptr) {
-    for (const OrtValueInfo* input : inputs_of(graph)) model_inputs_.emplace(name_of(input));
-  }
-  const Capability capability = find_capability(graph, session_->options().excluded_op_types);
-  const Logger& logger = session_->log().logger();
-  for (const std::string& refusal : capability.refusals) {
-    if (logger.enabled(refusal_severity_) && logged_refusals_.insert(refusal).second) {
-      logger.log(refusal_severity_, "{}", refusal);
-    }
-  }
-  const OrtNodeFusionOptions fusion{.ort_version_supported = host.api_version, .drop_constant_initializers = true};
-  for (const auto& nodes : capability.partitions) {
-    check(ort_ep().EpGraphSupportInfo_AddNodesToFuse(claims, nodes.data(), nodes.size(), &fusion));
-  }
-  for (const OrtNode* node : capability.kernel_nodes) check(ort_ep().EpGraphSupportInfo_AddSingleNode(claims, node));
 }
 
 void Provider::finish_run(const OrtRunOptions* run_options, bool synchronize) {

@@ -25,10 +25,6 @@ void check_against(const Device& device, const Options& options) {
          "the option nv_target_sm is sm{}, but it accepts nothing newer than the GPU's sm{}", options.engine.target_sm,
          device.compute_capability);
   }
-  if (options.ep_context) {
-    fail(ErrorKind::Unsupported,
-         "ep.context_enable is set, but Kiln writes no EPContext models; its cache is automatic");
-  }
   limited_target(device, options.engine.target_sm, options.engine.max_shared_bytes);
 }
 
@@ -68,9 +64,9 @@ void Session::synchronize() {
   for (const auto& queue : queues) queue->synchronize();
 }
 
-std::shared_ptr<Engine> Session::make_engine(const Model& model) {
-  auto engine =
-      with_memory_retry(*gpu_, [&] { return std::make_shared<Engine>(model, gpu_->context(), options_.engine); });
+std::shared_ptr<Engine> Session::make_engine(const Model& model, const KeyValues& recorded_settings) {
+  const EngineOptions options = with_build_settings(options_, recorded_settings).engine;
+  auto engine = with_memory_retry(*gpu_, [&] { return std::make_shared<Engine>(model, gpu_->context(), options); });
   list_engine(options_.tag, engine);
   const std::scoped_lock lock(mutex_);
   engines_.push_back(engine);

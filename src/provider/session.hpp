@@ -27,7 +27,7 @@ class Session {
   std::shared_ptr<WorkQueue> open_queue();
   void synchronize();
 
-  std::shared_ptr<Engine> make_engine(const Model& model);
+  std::shared_ptr<Engine> make_engine(const Model& model, const KeyValues& recorded_settings = {});
   void set_memory_budget(int64_t bytes);
   void set_weight_budget(const WeightBudget& budget);
   void give_memory_back();

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "base/error.hpp"
+#include "ptx/inline_code.hpp"
 
 namespace kiln::ptx {
 namespace {
@@ -245,6 +246,25 @@ void emit(std::string_view instruction, const Value& guard) {
   if (!guard.is_constant()) kernel.body += "@" + guard.text() + " ";
   kernel.body += instruction;
   kernel.body += ";\n";
+}
+
+// The code works on copies in a scope of its own, so its registers can have any name and it can change none of Kiln's.
+Value inline_code(std::string_view code, Type result, std::span<const Value> operands) {
+  const Value value = new_register(result);
+  const auto type_of = [](const Value& x) { return kRegisterClasses[register_class(x.type())].declared_type; };
+  state().body += "  {\n";
+  emit(format(".reg .{} kiln_operand0", type_of(value)));
+  for (size_t number = 0; number < operands.size(); ++number) {
+    emit(format(".reg .{0} kiln_operand{1}; mov.{0} kiln_operand{1}, {2}", type_of(operands[number]), number + 1,
+                operands[number]));
+  }
+  state().body += "  { ";
+  for (size_t at = 0; at < code.size(); ++at) {
+    const bool is_operand = code[at] == '%' && at + 1 < code.size() && code[at + 1] >= '0' && code[at + 1] <= '9';
+    state().body += is_operand ? "kiln_operand" : code.substr(at, 1);
+  }
+  state().body += format("\n  }}\n  mov.{} {}, kiln_operand0;\n  }}\n", type_of(value), value);
+  return value;
 }
 
 std::string braces(std::span<const Value> values) {

@@ -93,7 +93,8 @@ BoundProgram::BoundProgram(ProgramPtr program)
                       {},
                       static_cast<unsigned>(call.kernel->threads),
                       static_cast<unsigned>(call.kernel->shared_bytes),
-                      arguments_.data() + call.first_parameter});
+                      arguments_.data() + call.first_parameter,
+                      call.kernel->launcher.get()});
   }
   refreshed_.reserve(calls_.size());
 }

@@ -4,6 +4,7 @@
 
 #include "base/files.hpp"
 #include "base/platform.hpp"
+#include "runtime/memory_cache.hpp"
 
 namespace kiln {
 namespace {
@@ -24,8 +25,8 @@ bool starts_like_entry(std::string_view name) {
 
 }  // namespace
 
-DiskCache::DiskCache(std::string folder, int64_t most_bytes, Logger logger)
-    : folder_(std::move(folder)), most_bytes_(most_bytes), logger_(std::move(logger)) {}
+DiskCache::DiskCache(std::string folder, int64_t most_bytes, Logger logger, std::shared_ptr<MemoryCache> front)
+    : folder_(std::move(folder)), most_bytes_(most_bytes), logger_(std::move(logger)), front_(std::move(front)) {}
 
 std::string DiskCache::default_folder() {
   std::string folder = environment_variable("KILN_CACHE_DIR");
@@ -35,7 +36,8 @@ std::string DiskCache::default_folder() {
 }
 
 std::optional<std::string> DiskCache::load(Fingerprint key) {
-  if (!enabled()) return std::nullopt;
+  if (auto content = front_ ? front_->load(key) : std::nullopt) return content;
+  if (folder_.empty()) return std::nullopt;
   const std::string path = path_of(key);
   const std::optional<std::string> file = read_file(path);
   if (!file) return std::nullopt;
@@ -45,11 +47,13 @@ std::optional<std::string> DiskCache::load(Fingerprint key) {
     return std::nullopt;
   }
   touch_file(path);
+  if (front_) front_->store(key, content);
   return content;
 }
 
 void DiskCache::store(Fingerprint key, std::string_view content) {
-  if (!enabled()) return;
+  if (front_) front_->store(key, content);
+  if (folder_.empty()) return;
   const std::string file = header_of(key, content).append(content);
   if (!write_file_atomically(path_of(key), file)) {
     warn_once("cannot be written, so the next start will compile again");

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -11,16 +12,19 @@
 
 namespace kiln {
 
+class MemoryCache;
+
 // A folder of entries, one file each, that threads and processes may share. It never fails: what cannot be read counts
 // as missing, and what cannot be written is dropped, with one warning.
 class DiskCache {
  public:
   // An empty folder turns it off. The least recently used entries go when there are more than `most_bytes`.
-  DiskCache(std::string folder, int64_t most_bytes, Logger logger);
+  // `front` is asked first, and gets all that is loaded or stored. Nothing goes from there to the folder.
+  DiskCache(std::string folder, int64_t most_bytes, Logger logger, std::shared_ptr<MemoryCache> front = {});
 
   static std::string default_folder();
 
-  bool enabled() const { return !folder_.empty(); }
+  bool enabled() const { return !folder_.empty() || front_; }
   std::optional<std::string> load(Fingerprint key);
   void store(Fingerprint key, std::string_view content);
 
@@ -32,6 +36,7 @@ class DiskCache {
   std::string folder_;
   int64_t most_bytes_;
   Logger logger_;
+  std::shared_ptr<MemoryCache> front_;
   std::atomic<int64_t> bytes_until_shrink_ = 0;
   std::atomic<bool> warned_ = false;
 };

@@ -34,6 +34,8 @@ class OutputAllocator {
  public:
   // Called once a run for each of the model's outputs, as soon as its shape is known. It may throw.
   virtual RunOutput allocate(int output, DType type, std::span<const int64_t> shape) = 0;
+  // The app's own memory for the activations of a run's first stage, aligned to 256 bytes; null if it has too little.
+  virtual void* lend_scratch(int64_t /*bytes*/) { return nullptr; }
 
  protected:
   ~OutputAllocator() = default;

@@ -93,12 +93,20 @@ LoadedKernel load_kernel(const Kernel& kernel, Services& services) {
 
 KernelPtr KernelStore::load(const Kernel& kernel, Services& services) {
   services.background.throw_if_cancelled();
+  if (kernel.launcher)
+    return std::make_shared<LoadedKernel>(LoadedKernel{.name = kernel.name, .launcher = kernel.launcher});
   const std::shared_ptr<Entry> entry = entry_for(kernel.key.then(static_cast<uint64_t>(carve_out_percent(services))));
   const std::lock_guard lock(entry->loading);
   if (!entry->kernel.function) {
     const ContextScope scope(services.context());
     const RelaxedCaptureScope relaxed;
     entry->kernel = load_kernel(kernel, services);
+  } else if (services.options.memory_cache) {
+    // The app's cache must have the kernel too, although another engine loaded it.
+    const ContextScope scope(services.context());
+    const RelaxedCaptureScope relaxed;
+    if (const Fingerprint key = services.driver_key.then(kernel.key); !services.cache.load(key))
+      services.cache.store(key, compile_ptx(kernel));
   }
   Counters::Count& largest = services.counters.largest_shared_bytes;
   const int64_t bytes = entry->kernel.total_shared_bytes;

@@ -23,6 +23,7 @@ struct LoadedKernel {
   int local_bytes = 0;  // a thread's stack, which is mostly spilled registers
   Module module;
   CUfunction function = nullptr;
+  std::shared_ptr<const Launcher> launcher;  // in place of a function
 };
 
 using KernelPtr = std::shared_ptr<const LoadedKernel>;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,8 @@
 #include "target/precision.hpp"
 
 namespace kiln {
+
+class MemoryCache;
 
 enum class Specialize : uint8_t {
   Lazy,   // a shape that repeats gets its own plan, made in the background
@@ -29,6 +32,7 @@ struct EngineOptions {
   Precision precision = Precision::Tf32;
   bool fuse = true;
   std::string tactic_filter;
+  std::vector<std::string> disabled_tactics;
   int target_sm = 0;             // an older compute capability to hold to, such as 86; 0 for the device's own
   int64_t max_shared_bytes = 0;  // a block; 0 for the device's limit
 
@@ -44,6 +48,7 @@ struct EngineOptions {
   bool cache = true;
   std::string cache_folder;  // empty for KILN_CACHE_DIR, or else the user's cache folder
   int64_t cache_bytes = int64_t{512} << 20;
+  std::shared_ptr<MemoryCache> memory_cache;  // the app's, which gets every entry that the engine uses
 
   // How it is launched.
   int64_t max_loop_trips = 0;  // 0 for no limit
@@ -62,6 +67,7 @@ struct EngineOptions {
   WeightBudget weight_budget;
 
   // Seeing what happens.
+  std::string as_given;      // the options as the app set them, for the report
   std::string dump_folder;   // receives graphs, PTX and the tuner's table
   std::string profile_file;  // receives a Chrome trace; engines that name the same file share it
 };

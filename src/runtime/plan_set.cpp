@@ -181,6 +181,7 @@ ProgramPtr PlanSet::generic(bool wide_indices, int threads) {
 }
 
 ProgramPtr PlanSet::load(Plan plan, const char* kind, bool wide_indices, int lanes, int threads) {
+  services_.report.note_plan(kind, plan);
   std::vector<KernelPtr> kernels = services_.shared->kernels.load(plan.kernels, services_, threads);
   auto program = std::make_shared<Program>(std::move(plan), std::move(kernels), lanes);
   program->checkpoints = find_checkpoints(graph_, program->plan);
@@ -269,6 +270,9 @@ ProgramPtr PlanSet::with_branches_if_faster(const ProgramPtr& in_line, Plan plan
   const EngineOptions& options = services_.options;
   if (options.max_aux_streams >= 0 || !options.user_aux_streams.empty() || !options.cuda_graphs) return nullptr;
   if (plan.stages.size() != 1 || std::ranges::any_of(weights_, &Weight::on_host)) return nullptr;
+  // The race runs on made-up data, which an app's operator may not survive.
+  if (std::ranges::any_of(plan.kernels, [](const Kernel& kernel) { return kernel.launcher != nullptr; }))
+    return nullptr;
   ProgramPtr branched = load(std::move(plan), "tuned", specialty.wide_indices, kTriedLanes, 1);
   const bool pays =
       branched->sections[0].lanes.count > 1 && branches_pay(in_line, branched, weights_, specialty.symbols, services_);

@@ -195,6 +195,7 @@ Variant* Run::attempt(Variant& variant) {
   Replay* replay = execution.find_replay(variant, needs_wide_indices_);
   if (replay && replay->runs == replay->next_report) report_if_hot(*replay);
   if (!replay || replay->plans_version != variant.plans->version()) {
+    if (!replay) services_.report.note_shapes(inputs_);
     variant.bind(execution.key, number_, execution.symbols);
     if (Variant* other = redirect(variant, variant.start, execution.symbols)) return other;
     const uint64_t version = variant.plans->version();
@@ -448,7 +449,8 @@ void Run::bind_scratch(Replay& replay, int stage) {
   Block& scratch = block_at(execution.memory.scratch, stage);
   Block& counters = block_at(execution.memory.counters, stage);
   const int64_t limit = services_.options.max_workspace_bytes;
-  if (scratch.bytes() < binding.scratch_bytes(stage)) {
+  void* const lent = stage == 0 ? outputs_.lend_scratch(binding.scratch_bytes(stage)) : nullptr;
+  if (!lent && scratch.bytes() < binding.scratch_bytes(stage)) {
     // The layout may still be that of a larger shape.
     if (scratch.bytes() == 0) binding.resize(stage, replay.symbols);
     int64_t wanted = 0;
@@ -463,7 +465,7 @@ void Run::bind_scratch(Replay& replay, int stage) {
   if (has_counters && execution.reserve(counters, std::max(binding.counter_bytes(stage), kOffsetAlignment))) {
     KILN_CUDA(cuMemsetD8Async, counters.address(), 0, counters.bytes(), stream_);
   }
-  binding.place(stage, scratch.address(), counters.address());
+  binding.place(stage, lent ? device_address(lent) : scratch.address(), counters.address());
   if (!replay.feed || stage > 0) return;
   execution.reserve(execution.memory.streamed_weights, replay.feed->staging_bytes());
   replay.feed->place(profile_ ? 0 : execution.memory.streamed_weights.address());

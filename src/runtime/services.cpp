@@ -77,13 +77,14 @@ Services::Services(const std::shared_ptr<GpuContext>& context, EngineOptions eng
       target(limited_target(context->device(), options.target_sm, options.max_shared_bytes)),
       driver_key(Fingerprint::of(
           format("cubin {} {} {}", context->device().compute_capability, driver().version, driver().simulated))),
-      compiler_key(driver_key.then(Fingerprint::of(format(
-          "{} {} {} {} {} {} {}", options.tactic_filter, build_identity(), context->device().name, target.description(),
-          static_cast<int>(options.precision), options.fuse, options.tune ? options.tuning_candidates : 0)))),
+      compiler_key(driver_key.then(Fingerprint::of(
+          format("{} {} {} {} {} {} {} {}", options.tactic_filter, join(options.disabled_tactics), build_identity(),
+                 context->device().name, target.description(), static_cast<int>(options.precision), options.fuse,
+                 options.tune ? options.tuning_candidates : 0)))),
       entropy(options.deterministic ? 0 : fresh_entropy()),
       dump_prefix(next_dump_prefix(options.dump_folder)),
       shared(SharedState::of(context)),
-      cache(options.cache_folder, options.cache_bytes, options.logger),
+      cache(options.cache_folder, options.cache_bytes, options.logger, options.memory_cache),
       allocator(shared->memory, options.memory_pool, options.memory_budget_bytes),
       background(context->handle(), options.logger) {
   turns.only_on_request = context->is_cig();
@@ -94,8 +95,14 @@ Services::~Services() {
   shared->memory.trim();
 }
 
-CompileOptions Services::compile_options(const std::string& label) const {
+CompileOptions compile_options_of(const EngineOptions& options) {
   CompileOptions result{options.precision, options.fuse, options.tactic_filter};
+  result.disabled_tactics = options.disabled_tactics;
+  return result;
+}
+
+CompileOptions Services::compile_options(const std::string& label) const {
+  CompileOptions result = compile_options_of(options);
   if (!label.empty() && !options.dump_folder.empty()) {
     result.dump = [this, label](std::string_view name, std::string_view text) {
       dump(format("{}.{}", label, name), text);

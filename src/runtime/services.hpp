@@ -11,6 +11,7 @@
 #include "runtime/kernel_store.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/options.hpp"
+#include "runtime/report.hpp"
 #include "runtime/weights.hpp"
 
 namespace kiln {
@@ -61,6 +62,8 @@ struct Turns {
   std::atomic<bool> only_on_request = false;  // beside a renderer, a measurement could cost it a frame
 };
 
+CompileOptions compile_options_of(const EngineOptions& options);
+
 // What all parts of one engine use.
 struct Services {
   Services(const std::shared_ptr<GpuContext>& context, EngineOptions engine_options);
@@ -90,6 +93,7 @@ struct Services {
   Allocator allocator;
   Counters counters;
   Turns turns;
+  ReportPage report{options, target};
   Background background;
 };
 

@@ -64,7 +64,7 @@ void StageLauncher::launch(CUstream stream, bool capturing) {
   const bool was_in_pieces = !pieces_.empty();
   note_changes(changed.size());
   if (was_in_pieces != wants_pieces_ && (graph_ || was_in_pieces)) discard_graphs();
-  if (!keeps_structure(changed)) drop_graph();
+  if (!keeps_structure(changed) || !recapture_custom_calls(changed)) drop_graph();
   // Inside one graph, the driver would choose the streams.
   if (section_.lanes.count > 1 && !services_.options.user_aux_streams.empty()) return launch_on_aux_streams(stream);
   const bool is_new = !graph_ && pieces_.empty();
@@ -97,6 +97,16 @@ bool StageLauncher::keeps_structure(std::span<const int> changed) const {
   if (!graph_ && pieces_.empty()) return true;
   return std::ranges::all_of(
       changed, [&](int call) { return (nodes_[call - section_.first_call] < 0) == binding_.is_skipped(call); });
+}
+
+// Gives false if one of them no longer fits its node.
+bool StageLauncher::recapture_custom_calls(std::span<const int> changed) {
+  if (!graph_ && pieces_.empty()) return true;
+  return std::ranges::all_of(changed, [&](int call) {
+    if (!binding_.call(call).launcher || binding_.is_skipped(call)) return true;
+    KernelGraph& graph = graph_ ? *graph_ : std::ranges::upper_bound(pieces_, call, {}, &Piece::end_call)->graph;
+    return graph.recapture(nodes_[call - section_.first_call], binding_.call(call));
+  });
 }
 
 void StageLauncher::patch(KernelGraph& graph, std::span<const int> changed, int first_call, int end_call) {
@@ -213,7 +223,7 @@ void StageLauncher::build_profile_graph(CUstream stream) {
 void StageLauncher::profile(CUstream stream, std::vector<KernelEvent>& events) {
   if (!stamps_) drop_graph();
   const std::span<const int> changed = binding_.refresh(stage_);
-  if (!keeps_structure(changed)) drop_graph();
+  if (!keeps_structure(changed) || !recapture_custom_calls(changed)) drop_graph();
   if (graph_) patch(*graph_, changed, section_.first_call, section_.end_call);
   if (!graph_) build_profile_graph(stream);
   graph_->launch(stream);

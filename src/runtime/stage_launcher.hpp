@@ -32,6 +32,7 @@ class StageLauncher {
 
   void note_changes(size_t count);
   bool keeps_structure(std::span<const int> changed) const;
+  bool recapture_custom_calls(std::span<const int> changed);
   void patch(KernelGraph& graph, std::span<const int> changed, int first_call, int end_call);
   void discard_graphs();
   void build_pieces();

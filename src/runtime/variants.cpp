@@ -141,6 +141,7 @@ bool Variant::assumes_rightly(std::span<const int64_t> symbols) const {
 
 Variants::Variants(const Model& model, Services& services, std::optional<Prepared> first)
     : services_(services), read_on_host_(model.inputs.size()) {
+  services.report.note_model(model);
   const std::jthread waking = wake_driver_compiler(services);
   const std::optional<Assumptions> declared = declared_ranks(model);
   if (declared && !add(model, *declared, std::move(first)).graph.open_question) {

@@ -29,7 +29,8 @@ def inspect(*command):
 
 @needs_binutils
 def test_it_exports_the_entry_points_and_the_c_api_alone():
-    declared = set(re.findall(r"KILN_API .*\b(kiln_\w+)\(", (ROOT / "include/kiln/kiln.h").read_text()))
+    headers = "".join(path.read_text() for path in (ROOT / "include/kiln").glob("*.h"))
+    declared = set(re.findall(r"KILN_API .*\b(kiln_\w+)\(", headers))
     exported = {line.split()[-1] for line in inspect("nm", "-D", "--defined-only").splitlines()}
     assert exported == declared | {"CreateEpFactories", "ReleaseEpFactory"}
 

@@ -82,13 +82,6 @@ def test_a_bad_option_is_named_with_what_it_accepts(key, value, accepted):
         kiln_session(affine_model(), **{key: value})
 
 
-def test_asking_for_a_compiled_model_is_a_clear_error(tmp_path):
-    with pytest.raises(Exception, match="writes no EPContext"):
-        kiln_session(
-            affine_model(), config={"ep.context_enable": "1", "ep.context_file_path": str(tmp_path / "c.onnx")}
-        )
-
-
 def test_an_ignored_option_warns(capfd):
     kiln_session(affine_model(), nv_profile_opt_shapes="x=3")
     assert "it is ignored" in capfd.readouterr().err

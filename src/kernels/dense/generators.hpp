@@ -32,6 +32,7 @@ void generate(const Scatter& scatter, const Job& job);
 void generate(const Compact& compact, const Job& job);
 void generate(const Suppress& suppress, const Job& job);
 void generate(const Recurrence& recurrence, const Job& job);
+void generate(const CustomCall& call, const Job& job);
 
 // 1 or 0. As a factor of a grid, it decides at run time whether the launch happens.
 inline Dim is_above(const Dim& a, const Dim& b) { return clamp(a - b, 0, 1); }

@@ -1,4 +1,4 @@
-#include "provider/grouping.hpp"
+#include "model/grouping.hpp"
 
 #include <gtest/gtest.h>
 

@@ -1,8 +1,8 @@
-#include "provider/grouping.hpp"
+#include "model/grouping.hpp"
 
 #include <algorithm>
 
-namespace kiln::provider {
+namespace kiln {
 
 // A node's group is the most times that any path to it steps from a claimed node to another kind. A path that does so
 // n times meets n + 1 groups in any valid split, so no split has fewer.
@@ -45,4 +45,4 @@ std::vector<int> give_up_separated_partners(std::vector<GroupingNode>& nodes) {
   return given_up;
 }
 
-}  // namespace kiln::provider
+}  // namespace kiln

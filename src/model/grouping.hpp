@@ -2,7 +2,7 @@
 
 #include <vector>
 
-namespace kiln::provider {
+namespace kiln {
 
 struct GroupingNode {
   bool is_claimed = false;
@@ -17,4 +17,4 @@ std::vector<std::vector<int>> group_claimed_nodes(const std::vector<GroupingNode
 // Gives up nodes until every claimed one is in the same group as its partners. Returns those that it gave up.
 std::vector<int> give_up_separated_partners(std::vector<GroupingNode>& nodes);
 
-}  // namespace kiln::provider
+}  // namespace kiln

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "api/options.hpp"
+#include "cuda/context.hpp"
+#include "kiln/kiln.h"
+#include "model/engine_file.hpp"
+
+struct kiln_cache {
+  std::shared_ptr<kiln::MemoryCache> entries;
+};
+
+struct kiln_config {
+  kiln::KeyValues entries;
+  kiln::Logger logger;
+  std::shared_ptr<kiln::MemoryCache> cache;
+  bool strips_weights = false;
+  std::vector<int> capabilities;
+  std::vector<kiln::Profile> profiles;
+};
+
+namespace kiln {
+
+const kiln_config& or_default(const kiln_config* config);
+
+// The config's options on top of an engine's settings and profiles. Loads the custom operators that it names.
+Options options_of(const kiln_config& config, const KeyValues& recorded, const std::vector<Profile>& profiles);
+
+// That of the app's stream, else of `device_id`, else of the thread's context, else the first. Throws if there is none.
+const Device& chosen_device(const Options& options);
+// That device's target, or without a GPU a typical one.
+Target likely_target(const Options& options);
+Target typical_limited_target(int compute_capability, const Options& options);
+
+}  // namespace kiln
