@@ -68,8 +68,10 @@ void submit(Work work, Stream& stream, Timing timing) {
     const auto* bytes = std::bit_cast<const u8*>(work.source.address);
     work.bytes.assign(bytes, bytes + extent(work.source, work));
   }
-  const bool waits =
-      !capturing && (work.target.pageable || (timing == Timing::Synchronous && (to_host || from_pinned)));
+  // A driver stages only so much, so it has sent most of a large copy when the call returns.
+  constexpr size_t kStagingBytes = size_t{8} << 20;
+  const bool waits = !capturing && (work.target.pageable || work.bytes.size() > kStagingBytes ||
+                                    (timing == Timing::Synchronous && (to_host || from_pinned)));
   enqueue(stream, std::make_shared<Work>(std::move(work)));
   if (waits) drain_stream(stream);
 }

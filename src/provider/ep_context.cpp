@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <charconv>
-#include <filesystem>
 #include <limits>
 #include <mutex>
 
@@ -28,13 +27,6 @@ struct SharingGroup {
 SharingGroup& group() {
   static auto* const instance = new SharingGroup;
   return *instance;
-}
-
-std::string path_of_model(const OrtGraph* graph) {
-  const auto* const path = ask<const ORTCHAR_T*>(ort().Graph_GetModelPath, graph);
-  if (!path) return "";
-  const std::u8string text = std::filesystem::path(path).u8string();
-  return {text.begin(), text.end()};
 }
 
 std::string without_extension(const std::string& path) {

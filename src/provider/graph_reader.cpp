@@ -1,5 +1,10 @@
 #include "provider/graph_reader.hpp"
 
+#include <algorithm>
+#include <filesystem>
+
+#include "base/files.hpp"
+
 namespace kiln::provider {
 namespace {
 
@@ -73,13 +78,10 @@ std::vector<std::string> names_of(const ValueInfos& values) {
   return names;
 }
 
-// A constant of an enclosing graph joins the model that reads it: a partition of a body has nothing around it.
-void add_constants(Model& model, const ValueInfos& values) {
-  for (const OrtValueInfo* value : values) {
-    if (is_constant(value) && !model.initializers.contains(name_of(value))) {
-      model.initializers.emplace(name_of(value), read_initializer(value));
-    }
-  }
+std::string text_of_path(const ORTCHAR_T* path) {
+  if (path == nullptr) return "";
+  const std::u8string text = std::filesystem::path(path).u8string();
+  return {text.begin(), text.end()};
 }
 
 }  // namespace
@@ -166,7 +168,13 @@ Tensor read_initializer(const OrtValueInfo* value) {
   return Tensor::view_of(view.type, {view.shape.begin(), view.shape.end()}, view.data);
 }
 
+std::string path_of_model(const OrtGraph* graph) {
+  return text_of_path(ask<const ORTCHAR_T*>(ort().Graph_GetModelPath, graph));
+}
+
 GraphReader::GraphReader(const OrtGraph* graph) {
+  if (std::ranges::any_of(nodes_of(graph), [](const OrtNode* node) { return !bodies_of(node).empty(); }))
+    model_path_ = path_of_model(graph);
   const auto count = ask<size_t>(ort().Graph_GetNumOperatorSets, graph);
   std::vector<const char*> domains(count);
   std::vector<int64_t> versions(count);
@@ -190,6 +198,39 @@ ModelNode GraphReader::read_node(const OrtNode* node, bool with_bodies) const {
   for (const auto& [name, body] : bodies_of(node))
     read.attributes[name] = std::make_shared<const Model>(read_body(body));
   return read;
+}
+
+// ONNX Runtime's mapping of external data ends when the session is made. A model with control flow needs its
+// weights for later compiling, and a mapping of Kiln's own spares it a copy of them.
+Tensor GraphReader::read_constant(const OrtValueInfo* value) const {
+  constexpr size_t kSmallBytes = 4096;
+  Tensor tensor = read_initializer(value);
+  const auto size = static_cast<size_t>(tensor.byte_count());
+  if (model_path_.empty() || size <= kSmallBytes) return tensor;
+  // On any failure the borrowed bytes still serve.
+  ignoring_errors([&] {
+    const std::unique_ptr<OrtExternalInitializerInfo, decltype(ort().ReleaseExternalInitializerInfo)> place(
+        ask<OrtExternalInitializerInfo*>(ort().ValueInfo_GetExternalInitializerInfo, value),
+        ort().ReleaseExternalInitializerInfo);
+    if (!place) return;
+    const std::string name = text_of_path(ort().ExternalInitializerInfo_GetFilePath(place.get()));
+    if (!files_.contains(name)) files_[name] = Bytes::of_file(path_beside_model(model_path_, name));
+    const Bytes& file = files_[name];
+    const std::string_view bytes = file.view().substr(ort().ExternalInitializerInfo_GetFileOffset(place.get()), size);
+    // Session options can send ONNX Runtime to another folder, or to the app's memory.
+    const std::string_view given(reinterpret_cast<const char*>(tensor.data.get()), size);
+    if (bytes == given) tensor.data = file.part(bytes).data;
+  });
+  return tensor;
+}
+
+// A constant of an enclosing graph joins the model that reads it: a partition of a body has nothing around it.
+void GraphReader::add_constants(Model& model, const ValueInfos& values) const {
+  for (const OrtValueInfo* value : values) {
+    if (is_constant(value) && !model.initializers.contains(name_of(value))) {
+      model.initializers.emplace(name_of(value), read_constant(value));
+    }
+  }
 }
 
 Model GraphReader::read_contents(const OrtGraph* graph) const {

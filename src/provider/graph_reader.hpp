@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/bytes.hpp"
 #include "model/model.hpp"
 #include "provider/ort.hpp"
 
@@ -31,6 +32,7 @@ ModelValue read_value(const OrtValueInfo* value);
 bool is_constant(const OrtValueInfo* value);
 // Borrows the bytes, which for external data are a mapping of the file.
 Tensor read_initializer(const OrtValueInfo* value);
+std::string path_of_model(const OrtGraph* graph);  // empty if the model came from memory
 
 class GraphReader {
  public:
@@ -43,8 +45,12 @@ class GraphReader {
 
  private:
   Model read_body(const OrtGraph* graph) const;
+  void add_constants(Model& model, const ValueInfos& values) const;
+  Tensor read_constant(const OrtValueInfo* value) const;
 
   std::map<std::string, int, std::less<>> opsets_;
+  std::string model_path_;                      // only of a model with control flow
+  mutable std::map<std::string, Bytes> files_;  // of external data, by the name that the model gives them
 };
 
 }  // namespace kiln::provider
