@@ -32,6 +32,7 @@ def pytest_configure(config):
     if STAGED_PACKAGE.is_dir() and str(STAGED_PACKAGE) not in sys.path:
         sys.path.insert(0, str(STAGED_PACKAGE))
     device.choose()
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # of ONNX Runtime and GenAI
 
     cache = tempfile.mkdtemp(prefix="kiln-test-cache-")
     os.environ["KILN_CACHE_DIR"] = cache
