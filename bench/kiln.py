@@ -13,6 +13,7 @@ from types import ModuleType
 
 import numpy as np
 
+from bench import bus
 from bench.jobs import JobError, Turns, run_job
 from bench.measure import Array, Launch, Result, median_milliseconds, relative_error
 from bench.options import ROOT, Variant
@@ -103,6 +104,21 @@ def last_run(trace: Path, runs: int) -> list[Launch]:
     return launches[-(len(launches) // runs) :]
 
 
+def _remarks_on_limits(session: BoundSession, provider_options: dict[str, str], simulated: bool) -> list[str]:
+    held, remarks = import_plugin().statistics(session.session), []
+    if "nv_max_shared_mem_size" in provider_options:
+        largest = max(partition["largest_shared_bytes"] for partition in held)
+        remarks.append(f"the driver counts at most {largest / 1024:.2f} KiB of shared memory in a kernel")
+    if streamed := sum(partition["streamed_weight_bytes"] for partition in held):
+        resident = sum(partition["weight_bytes"] for partition in held)
+        remarks.append(f"{resident / 1e9:.3f} GB of weights on the GPU and {streamed / 1e9:.3f} GB on the host")
+        if not simulated:
+            remarks.append(
+                f"the bus moves {bus.gigabytes_a_second(int(provider_options.get('device_id', 0))):.1f} GB/s"
+            )
+    return remarks
+
+
 def _measure(task: Task, variant: Variant, options: argparse.Namespace, turns: Turns) -> Result:
     import onnxruntime  # noqa: F401 (so that importing it does not count as start-up)
 
@@ -129,6 +145,7 @@ def _measure(task: Task, variant: Variant, options: argparse.Namespace, turns: T
     if not simulated:
         turns.monopolise()
         milliseconds = median_milliseconds(session.run)
+    remarks = [] if options.cpu else _remarks_on_limits(session, variant.provider_options, simulated)
     if profiled:
         for _ in range(_PROFILED_RUNS - 1):
             profiled.run()
@@ -138,6 +155,7 @@ def _measure(task: Task, variant: Variant, options: argparse.Namespace, turns: T
     session.poison_output()
     session.run()
     result = Result.checked(milliseconds, max(first_error, session.error()), task.tolerance)
+    result.remarks = remarks
     result.startup_s = None if simulated else startup_s
     result.device_bytes = None if options.cpu else session.device_bytes()
     if profiled:

@@ -27,6 +27,7 @@ class Result:
     startup_s: float | None = None
     device_bytes: int | None = None  # At its peak during a run.
     failure: str | None = None
+    remarks: list[str] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
 
     @classmethod

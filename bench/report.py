@@ -65,6 +65,8 @@ class Report:
             self._print_profiles()
         for name, row in self._results.items():
             for column in self._columns:
+                for remark in row[column].remarks:
+                    print(f"{name} {column}: {remark}")
                 if failure := row[column].failure:
                     print(f"FAILED {name} {column}: {' '.join(failure.split())[:400]}")
         self.progress(f"{self.machine}. Median ms; err is the worst element's error over the reference's RMS.")

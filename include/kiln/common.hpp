@@ -78,6 +78,10 @@ struct Destroy {
   void operator()(kiln_engine* object) const { kiln_engine_destroy(object); }
   void operator()(kiln_refitter* object) const { kiln_refitter_destroy(object); }
   void operator()(kiln_context* object) const { kiln_context_destroy(object); }
+  void operator()(kiln_graphics* object) const { kiln_graphics_destroy(object); }
+  void operator()(kiln_memory* object) const { kiln_memory_destroy(object); }
+  void operator()(kiln_image* object) const { kiln_image_destroy(object); }
+  void operator()(kiln_semaphore* object) const { kiln_semaphore_destroy(object); }
 };
 
 class Logging {

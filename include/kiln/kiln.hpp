@@ -5,4 +5,5 @@
 #pragma once
 
 #include "kiln/building.hpp"
+#include "kiln/graphics.hpp"
 #include "kiln/running.hpp"

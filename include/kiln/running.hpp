@@ -14,6 +14,7 @@ inline namespace v1 {
 using CudaStream = CUstream_st*;  // both CUstream and cudaStream_t
 
 enum class TensorIOMode : int32_t { kNONE, kINPUT, kOUTPUT };
+enum class StepResult : int32_t { kFAILED, kMORE, kDONE };
 enum class EngineValidity : int32_t { kVALID, kSUBOPTIMAL, kINVALID };
 enum class DynamicShapesKernelSpecializationStrategy : int32_t { kLAZY, kEAGER, kNONE };
 enum class CudaGraphStrategy : int32_t { kDISABLED, kWHOLE_GRAPH_CAPTURE };
@@ -171,6 +172,15 @@ class IExecutionContext : public detail::Object<kiln_context> {
   bool enqueueV3(CudaStream stream) { return ok(kiln_context_enqueue(handle(), stream)); }
   // Waits for the stream, and fails if a kernel met bad input, such as an index out of range.
   bool synchronize(CudaStream stream) { return ok(kiln_context_synchronize(handle(), stream)); }
+
+  // For runs beside a renderer, as graphics.h describes them. `prepare` takes the current input shapes.
+  bool prepare(CudaStream stream, bool tune = false) { return ok(kiln_context_prepare(handle(), tune, stream)); }
+  StepResult step(double milliseconds, CudaStream stream) {
+    int32_t done = 0;
+    if (!ok(kiln_context_step(handle(), milliseconds, stream, &done))) return StepResult::kFAILED;
+    return done != 0 ? StepResult::kDONE : StepResult::kMORE;
+  }
+  bool cancel() { return ok(kiln_context_cancel(handle())); }
 
   // For apps with no CUDA of their own. Both last as long as the context.
   CudaStream createStream() {

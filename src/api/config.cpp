@@ -5,6 +5,7 @@
 #include "api/boundary.hpp"
 #include "api/custom_ops.hpp"
 #include "api/option_value.hpp"
+#include "cuda/graphics_context.hpp"
 #include "cuda/handles.hpp"
 #include "runtime/memory_cache.hpp"
 
@@ -36,13 +37,12 @@ const Device& chosen_device(const Options& options) {
     fail(ErrorKind::InvalidArgument, "device_id is {}, but the usable GPUs are: {}", *options.device_id,
          join(usable, ", ", [](const Device& device) { return std::to_string(device.ordinal); }));
   }
+  if (const Device* beside_renderer = graphics_device(); beside_renderer && !options.engine.user_stream)
+    return *beside_renderer;
   CUcontext context = current_context();
   if (options.engine.user_stream) driver().cuStreamGetCtx(options.engine.user_stream, &context);
   if (!context) return usable.front();
-  const ContextScope scope(context);
-  CUdevice handle = 0;
-  KILN_CUDA(cuCtxGetDevice, &handle);
-  const auto current = std::ranges::find(usable, handle, &Device::handle);
+  const auto current = std::ranges::find(usable, device_of(context), &Device::handle);
   return current != usable.end() ? *current : usable.front();
 }
 

@@ -28,7 +28,8 @@ const kiln_config& or_default(const kiln_config* config);
 // The config's options on top of an engine's settings and profiles. Loads the custom operators that it names.
 Options options_of(const kiln_config& config, const KeyValues& recorded, const std::vector<Profile>& profiles);
 
-// That of the app's stream, else of `device_id`, else of the thread's context, else the first. Throws if there is none.
+// That of the app's stream, else of `device_id`, else of a graphics context, else of the thread's context, else the
+// first. Throws if there is none.
 const Device& chosen_device(const Options& options);
 // That device's target, or without a GPU a typical one.
 Target likely_target(const Options& options);

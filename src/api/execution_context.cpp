@@ -1,12 +1,14 @@
 #include "api/execution_context.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 
 #include "api/boundary.hpp"
 #include "api/live_engines.hpp"
 #include "runtime/memory_cache.hpp"
+#include "runtime/prepared_runs.hpp"
 
 using namespace kiln;
 
@@ -48,12 +50,15 @@ kiln_context::kiln_context(std::shared_ptr<LoadedEngine> loaded, const kiln_conf
   if (loaded_->fitting()->missing.empty()) engine();
 }
 
+kiln_context::~kiln_context() = default;
+
 // The old engine lives until the new one is there, which therefore shares its kernels and unchanged weights.
 const std::shared_ptr<Engine>& kiln_context::engine() {
   const int64_t refits = loaded_->refits();
   if (refits == refits_seen_) return engine_;
   const std::shared_ptr<Fitting> fitting = loaded_->fitting();
   fitting->require_runnable();
+  prepared_.reset();
   engine_ = std::make_shared<Engine>(fitting->forecast.model(), gpu_, options_.engine);
   list_engine(options_.tag, engine_);
   if (listener_) engine_->set_profile_listener(listener_);
@@ -63,7 +68,7 @@ const std::shared_ptr<Engine>& kiln_context::engine() {
   return engine_;
 }
 
-std::span<const RunInput> kiln_context::inputs() {
+std::span<const RunInput> kiln_context::inputs(bool only_shapes) {
   inputs_.clear();
   for (size_t number = 0; number < loaded_->input_count(); ++number) {
     const ModelValue& input = loaded_->tensors()[number];
@@ -71,7 +76,7 @@ std::span<const RunInput> kiln_context::inputs() {
     if (!is_fixed(binding.shape))
       fail(ErrorKind::InvalidArgument, "the shape of the input '{}' has not been set", input.name);
     const int64_t bytes = bytes_of(input.type, *binding.shape);
-    if (bytes > 0 && !binding.address)
+    if (bytes > 0 && !binding.address && !only_shapes)
       fail(ErrorKind::InvalidArgument, "the address of the input '{}' has not been set", input.name);
     if (binding.capacity >= 0 && bytes > binding.capacity) {
       fail(ErrorKind::InvalidArgument, "the input '{}' of shape [{}] takes {} bytes, but its memory has {}", input.name,
@@ -136,7 +141,8 @@ int64_t kiln_context::max_output_bytes(std::string_view name) {
   return expected_outputs(true)[output].most_bytes;
 }
 
-void kiln_context::set_address(std::string_view name, const void* address, int64_t capacity) {
+void kiln_context::set_address(std::string_view name, const void* address, int64_t capacity,
+                               std::shared_ptr<void> owner) {
   Binding& binding = bindings_[loaded_->find(name)];
   if (address != binding.address) {
     const ContextScope scope(*gpu_);
@@ -144,6 +150,7 @@ void kiln_context::set_address(std::string_view name, const void* address, int64
   }
   binding.address = const_cast<void*>(address);
   binding.capacity = capacity;
+  binding.owner = std::move(owner);
 }
 
 void kiln_context::set_allocator(std::string_view name, const kiln_output_allocator* allocator) {
@@ -249,12 +256,52 @@ void kiln_context::throw_fault(CUstream stream, std::string_view prefix) const {
     fail(ErrorKind::InvalidArgument, "{}{}", prefix, *fault);
 }
 
-void kiln_context::enqueue(CUstream stream) {
+void kiln_context::start_on(CUstream stream) {
   if (stream != stream_) check_stream(stream);
   if (std::ranges::count(options_.engine.user_aux_streams, stream) > 0)
     fail(ErrorKind::InvalidArgument, "the stream is also one of the auxiliary streams");
   throw_fault(std::exchange(stream_, stream), "in an earlier run, ");
-  engine()->run(inputs(), *this, stream);
+}
+
+void kiln_context::prepare(CUstream stream, bool tune) {
+  // The app's output allocators are left alone, since nothing runs.
+  struct BoundOutputs final : OutputAllocator {
+    explicit BoundOutputs(std::span<const Binding> outputs) : bound(outputs) {}
+    RunOutput allocate(int output, DType /*type*/, std::span<const int64_t> /*shape*/) override {
+      return bound[output].allocator ? RunOutput{} : RunOutput{bound[output].address, bound[output].on_host};
+    }
+    std::span<const Binding> bound;
+  } outputs(std::span(bindings_).subspan(loaded_->input_count()));
+
+  check_stream(stream);
+  Engine& current = *engine();
+  std::unique_ptr<PreparedRuns> first = prepared_ ? nullptr : current.make_prepared_runs();
+  (first ? first : prepared_)->prepare(inputs(true), outputs, stream, tune);
+  if (first) prepared_ = std::move(first);
+}
+
+bool kiln_context::step(CUstream stream, double microseconds) {
+  if (std::isnan(microseconds) || microseconds < 0) fail(ErrorKind::InvalidArgument, "a time budget must be 0 or more");
+  if (!prepared_ || !prepared_->is_under_way()) {
+    engine();
+    if (!prepared_) fail(ErrorKind::InvalidArgument, "steps need prepare first, and again after a refit");
+    start_on(stream);
+    prepared_->begin(inputs(), *this, stream);
+  }
+  if (stream != stream_) fail(ErrorKind::InvalidArgument, "all steps of a run must be on the same stream");
+  return prepared_->step(microseconds);
+}
+
+void kiln_context::cancel() {
+  if (prepared_) prepared_->cancel();
+}
+
+void kiln_context::enqueue(CUstream stream) {
+  if (prepared_) prepared_->require_no_run("starting another");
+  start_on(stream);
+  Engine& current = *engine();
+  if (prepared_ && !listener_) return prepared_->run(inputs(), *this, stream);
+  current.run(inputs(), *this, stream);
   // A run that has waited knows its own faults.
   if (std::ranges::any_of(std::span(bindings_).subspan(loaded_->input_count()), &Binding::on_host))
     throw_fault(stream, "");

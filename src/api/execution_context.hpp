@@ -14,17 +14,19 @@
 struct kiln_context final : kiln::OutputAllocator {
  public:
   kiln_context(std::shared_ptr<kiln::LoadedEngine> loaded, const kiln_config& config);
+  ~kiln_context();
 
   const std::shared_ptr<kiln::GpuContext>& gpu() const { return gpu_; }
   // Compiled for the current weights and streams. Throws if a weight is missing.
   const std::shared_ptr<kiln::Engine>& engine();
-  // Throws if one lacks its shape or its address.
-  std::span<const kiln::RunInput> inputs();
+  // Throws if one lacks its shape or, unless `only_shapes`, its address.
+  std::span<const kiln::RunInput> inputs(bool only_shapes = false);
 
   void set_input_shape(std::string_view name, std::vector<int64_t> shape);
   std::optional<std::vector<int64_t>> shape_of(std::string_view name);
   int64_t max_output_bytes(std::string_view name);
-  void set_address(std::string_view name, const void* address, int64_t capacity);
+  // `owner` is kept for as long as the address is bound.
+  void set_address(std::string_view name, const void* address, int64_t capacity, std::shared_ptr<void> owner = {});
   void set_allocator(std::string_view name, const kiln_output_allocator* allocator);
   void set_aux_streams(std::span<void* const> streams);
   void set_scratch(void* address, int64_t bytes);
@@ -33,6 +35,9 @@ struct kiln_context final : kiln::OutputAllocator {
 
   void enqueue(CUstream stream);
   void synchronize(CUstream stream);
+  void prepare(CUstream stream, bool tune);
+  bool step(CUstream stream, double microseconds);
+  void cancel();
 
   CUstream create_stream();
   void* allocate_memory(int64_t bytes);
@@ -48,12 +53,14 @@ struct kiln_context final : kiln::OutputAllocator {
     int64_t capacity = -1;
     bool on_host = false;
     std::optional<kiln_output_allocator> allocator;
+    std::shared_ptr<void> owner;
   };
 
   size_t find_output(std::string_view name) const;
   std::vector<kiln::ForecastInput> known_inputs() const;
   const std::vector<kiln::ForecastOutput>& expected_outputs(bool afresh);
   void check_stream(CUstream stream) const;
+  void start_on(CUstream stream);
   void throw_fault(CUstream stream, std::string_view prefix) const;
 
   std::shared_ptr<kiln::LoadedEngine> loaded_;
@@ -64,6 +71,7 @@ struct kiln_context final : kiln::OutputAllocator {
   std::map<void*, kiln::DeviceMemory> memory_;
 
   std::shared_ptr<kiln::Engine> engine_;
+  std::unique_ptr<kiln::PreparedRuns> prepared_;
   int64_t refits_seen_ = -1;  // -1 while the engine is out of date
   kiln::Engine::ProfileListener listener_;
 

@@ -14,6 +14,14 @@ const std::vector<Device>& usable_devices() {
   return devices().usable;
 }
 
+// By position among the usable GPUs. Never destroyed, as a host may use it from its own static destructors.
+std::vector<std::atomic<bool>>& graphics_marks() {
+  static auto* const marks = new std::vector<std::atomic<bool>>(devices().usable.size());
+  return *marks;
+}
+
+std::atomic<bool>& mark_of(const Device& device) { return graphics_marks()[&device - devices().usable.data()]; }
+
 GraphicsSupport support_of(const Device& device, GraphicsApi api) {
   const auto attribute =
       api == GraphicsApi::D3D12 ? CU_DEVICE_ATTRIBUTE_D3D12_CIG_SUPPORTED : CU_DEVICE_ATTRIBUTE_VULKAN_CIG_SUPPORTED;
@@ -72,6 +80,12 @@ const Device& device_with_uuid(const Uuid& uuid) {
        join(usable, ", ", [](const Device& device) { return device.name; }));
 }
 
+const Device* graphics_device() {
+  const auto found =
+      std::ranges::find_if(devices().usable, [](const Device& device) { return mark_of(device).load(); });
+  return found != devices().usable.end() ? &*found : nullptr;
+}
+
 std::string why_no_cig(const GraphicsSupport& support, const GraphicsQueue& queue) {
   const bool is_d3d12 = queue.api == GraphicsApi::D3D12;
   if (graphics_shared_bytes(support.compute_capability, false) == 0) {
@@ -122,8 +136,12 @@ void GraphicsContext::take_over(bool required) {
   if (required && !why_ordinary_.empty()) throw Error(ErrorKind::Unsupported, why_ordinary_);
   if (!GpuContext::prefer(context_))
     fail(ErrorKind::InvalidArgument, "GPU {} already has a graphics context", context_->device().ordinal);
+  mark_of(context_->device()) = true;
 }
 
-GraphicsContext::~GraphicsContext() { GpuContext::stop_preferring(context_->device()); }
+GraphicsContext::~GraphicsContext() {
+  mark_of(context_->device()) = false;
+  GpuContext::stop_preferring(context_->device());
+}
 
 }  // namespace kiln

@@ -36,6 +36,9 @@ struct GraphicsSupport {
 // Empty if it can.
 std::string why_no_cig(const GraphicsSupport& support, const GraphicsQueue& queue);
 
+// The first GPU that has a GraphicsContext, or null.
+const Device* graphics_device();
+
 // While it lives, whatever is made on its device without a stream of the app's works in its context.
 class GraphicsContext {
  public:

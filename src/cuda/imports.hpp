@@ -29,6 +29,7 @@ class ImportedMemory {
   CUdeviceptr address(uint64_t offset, uint64_t bytes);
 
   const std::shared_ptr<GpuContext>& context() const { return context_; }
+  uint64_t bytes() const { return bytes_; }
   CUexternalMemory handle() const { return memory_.get(); }
 
  private:

@@ -71,6 +71,10 @@ class PreparedRuns::Schedule {
     clock.emplace(replay.binding, services_.target);
     const bool uses_own_streams = replay.feed || !services_.options.user_aux_streams.empty();
     if (!services_.options.cuda_graphs || call_count() < 2 || uses_own_streams) return;
+    // A custom operator's node would have to be captured anew for every change.
+    for (int call = 0; call < call_count(); ++call) {
+      if (replay.binding.call(call).launcher) return;
+    }
     try {
       nodes_ = add_calls(graph_.emplace(), replay.binding, 0, services_.options.dependent_launch);
       graph_->instantiate();
@@ -238,7 +242,6 @@ void PreparedRuns::begin(std::span<const RunInput> inputs, OutputAllocator& outp
 }
 
 bool PreparedRuns::step(double microseconds) {
-  if (std::isnan(microseconds) || microseconds < 0) fail(ErrorKind::InvalidArgument, "a time budget must be 0 or more");
   if (!current_) fail(ErrorKind::InvalidArgument, "no run has been begun");
   const ContextScope scope(services_.context());
   CUstream stream = execution_.stream;
@@ -276,6 +279,8 @@ void PreparedRuns::cancel() {
 }
 
 void PreparedRuns::run(std::span<const RunInput> inputs, OutputAllocator& outputs, CUstream stream) {
+  const ContextScope scope(services_.context());
+  if (is_capturing(stream)) return Run(services_, variants_, pool_, inputs, outputs, stream, nullptr).execute();
   begin(inputs, outputs, stream);
   step(std::numeric_limits<double>::infinity());
 }

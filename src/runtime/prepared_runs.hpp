@@ -29,15 +29,15 @@ class PreparedRuns {
   // Drops what has not been queued. The outputs are then undefined.
   void cancel();
   bool is_under_way() const { return current_ != nullptr; }
+  void require_no_run(const char* action) const;
 
-  // All of a run at once.
+  // All of a run at once. While the app captures the stream, it is recorded as the engine's other runs are.
   void run(std::span<const RunInput> inputs, OutputAllocator& outputs, CUstream stream);
 
  private:
   class Schedule;
   class Rehearsal;
 
-  void require_no_run(const char* action) const;
   void move_to(CUstream stream);
   Schedule* find_schedule(std::span<const int64_t> symbols) const;
 

@@ -38,14 +38,17 @@ SharedImage::SharedImage(const std::shared_ptr<ImportedMemory>& memory, const De
   }
 }
 
-void SharedImage::convert(bool to_tensor, CUdeviceptr tensor, int width, int height, CUstream stream) {
+void SharedImage::convert(bool to_tensor, Region region, CUstream stream) {
+  auto& [tensor, capacity, width, height] = region;
   const PixelLayout& layout = description_.layout;
   if (width < 1 || height < 1 || width > description_.width || height > description_.height) {
     fail(ErrorKind::InvalidArgument, "a tensor of {} by {} pixels does not suit an image of {} by {}", width, height,
          description_.width, description_.height);
   }
-  if (tensor == 0 || tensor % size_of(layout.type) != 0)
-    fail(ErrorKind::InvalidArgument, "the tensor's address is null, or not aligned to its elements");
+  const int64_t bytes = bytes_for(layout.type, int64_t{width} * height * layout.channels);
+  if (bytes > capacity)
+    fail(ErrorKind::InvalidArgument, "the tensor takes {} bytes, but its memory has {}", bytes, capacity);
+  if (tensor % size_of(layout.type) != 0) fail(ErrorKind::InvalidArgument, "the tensor is not aligned to its elements");
 
   CUsurfObject surface = surface_.handle();
   std::array<float, 8> factors{};

@@ -28,16 +28,19 @@ class SharedImage {
   };
   SharedImage(const std::shared_ptr<ImportedMemory>& memory, const Description& description);
 
-  // The tensor covers the image's top left corner. These only queue a kernel.
-  void read(CUdeviceptr tensor, int width, int height, CUstream stream) {
-    convert(true, tensor, width, height, stream);
-  }
-  void write(CUdeviceptr tensor, int width, int height, CUstream stream) {
-    convert(false, tensor, width, height, stream);
-  }
+  // A tensor that covers the image's top left corner.
+  struct Region {
+    CUdeviceptr address;
+    int64_t capacity;
+    int width;
+    int height;
+  };
+  // These only queue a kernel.
+  void read(const Region& region, CUstream stream) { convert(true, region, stream); }
+  void write(const Region& region, CUstream stream) { convert(false, region, stream); }
 
  private:
-  void convert(bool to_tensor, CUdeviceptr tensor, int width, int height, CUstream stream);
+  void convert(bool to_tensor, Region region, CUstream stream);
 
   Description description_;
   std::shared_ptr<SharedState> shared_;

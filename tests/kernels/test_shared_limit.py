@@ -28,7 +28,31 @@ def node_case(*arguments, **attributes):
     return *single_node(*arguments, dynamic=False, **attributes), None
 
 
+def cached_attention_case(head, tokens):
+    caches = [half(1, 1, 40, head), half(1, 1, 40, head, scale=0.5)]
+    operands = (half(1, tokens, 4 * head), None, None, *caches, np.int32([39]), np.array(40, np.int32))
+    return node_case("GroupQueryAttention", *operands, outputs=3, domain="com.microsoft", num_heads=2, kv_num_heads=1)
+
+
+def packed_case(rows, depth):
+    codes, scales = random([16, depth // 32, 16], np.uint8, high=256), half(16, depth // 32, scale=0.003)
+    sizes = {"K": depth, "N": 16, "bits": 4, "block_size": 32, "domain": "com.microsoft"}
+    return node_case("MatMulNBits", half(rows, depth), codes, scales, constants=[1, 2], **sizes)
+
+
+def integer_case():
+    operands = random([40, 512], np.uint8, high=256), random([512, 72], np.int8, low=-60, high=60)
+    return node_case("MatMulInteger", *operands, constants=[1])
+
+
 CASES = {
+    "decode 128": lambda: cached_attention_case(128, 1),
+    "decode 256": lambda: cached_attention_case(256, 1),
+    "prefill 128": lambda: cached_attention_case(128, 40),
+    "int4 row": lambda: packed_case(1, 8192),
+    "int4 rows": lambda: packed_case(4, 8192),
+    "int4 tile": lambda: packed_case(40, 512),
+    "int8": integer_case,
     "matmul": lambda: node_case("MatMul", half(130, 512), half(512, 136, scale=0.04), constants=[1]),
     "matmul fp32": lambda: node_case("MatMul", random([70, 256]), random([256, 72], scale=0.06)),
     "conv": lambda: node_case("Conv", half(1, 64, 12, 12), half(64, 64, 3, 3, scale=0.04), pads=[1] * 4, constants=[1]),

@@ -45,6 +45,9 @@ def partitions(session):
 
 
 def empty_on_device(shape, dtype, device_id=0):
+    import onnxruntime_ep_kiln as kiln
+
+    kiln.register()
     element_type = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     return ort.OrtValue.ortvalue_from_shape_and_type(list(shape), element_type, "gpu", device_id, NVIDIA)
 
@@ -62,9 +65,6 @@ def _host_view(array):
 
 def to_device(array, into=None, device_id=0):
     """Copies an array of any type to a new tensor on the GPU or to an existing one."""
-    import onnxruntime_ep_kiln as kiln
-
-    kiln.register()
     array = np.asarray(array, order="C")
     if _is_nibbles(array.dtype):
         packed = np.frombuffer(onnx.numpy_helper.from_array(array).raw_data, np.uint8)

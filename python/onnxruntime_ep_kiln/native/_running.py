@@ -4,7 +4,7 @@ import enum
 import numbers
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
-from ctypes import byref, c_int32, c_int64, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any
 
 from . import _c
@@ -374,6 +374,26 @@ class IExecutionContext(Logging):
 
     def execute_async_v3(self, stream_handle: Any) -> bool:
         return self._try("context_enqueue", self._handle, _pointer(stream_handle))
+
+    def prepare(
+        self, stream_handle: Any, shapes: Mapping[str, Iterable[int]] | None = None, tune: bool = False
+    ) -> bool:
+        """Does all the slow work for the current input shapes, after setting `shapes`.
+
+        Runs then never allocate, compile or wait. After several calls, shapes between the prepared ones run too.
+        """
+        if not all(self.set_input_shape(name, shape) for name, shape in (shapes or {}).items()):
+            return False
+        return self._try("context_prepare", self._handle, int(tune), _pointer(stream_handle))
+
+    def step(self, milliseconds: float, stream_handle: Any) -> bool:
+        """Queues about that much of a prepared run, and says whether all is queued. A failure raises KilnError."""
+        arguments = (self._handle, c_double(milliseconds), _pointer(stream_handle))
+        return bool(_c.result_of(c_int32, "context_step", *arguments).value)
+
+    def cancel(self) -> bool:
+        """Drops the steps that are left."""
+        return self._try("context_cancel", self._handle)
 
     def synchronize(self, stream_handle: Any) -> bool:
         """Waits for the stream, and fails if a kernel met bad input, such as an index out of range."""

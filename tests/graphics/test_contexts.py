@@ -1,0 +1,167 @@
+"""Contexts that are joined to a renderer's queue. No GPU at hand need have them, so all this is simulated."""
+
+import gc
+from ctypes import byref, c_int, c_int64, c_void_p
+
+import numpy as np
+import pytest
+
+import onnxruntime_ep_kiln as kiln
+from onnxruntime_ep_kiln import native as trt
+from onnxruntime_ep_kiln.native import _c
+from support import Graph, assert_close, check, cuda, graphics, random, run_python
+from support.engines import Log, build, context_of, refusal
+
+pytestmark = pytest.mark.simulator
+APIS = ["d3d12", "vulkan"]
+
+
+@pytest.fixture(autouse=True)
+def no_graphics_context_stays():
+    yield
+    gc.collect()
+
+
+def in_a_process(function, *arguments, **environment):
+    """The simulated GPU is chosen once in a process."""
+    return run_python(f"import {__name__} as tests\ntests.{function.__name__}(*{arguments})", **environment)
+
+
+# With 32 keys a tile, wide heads take at least 72 KiB. Under a lower limit, the filter gives way.
+GREEDY = {"kiln_specialize": "eager", "kiln_tuning": 0, "kiln_tactic_filter": "mma keys=32"}
+Q = random([1, 40, 256], np.float16, scale=0.25)
+
+
+def wide_attention():
+    g = Graph()
+    q = g.input("q", np.float16, Q.shape)
+    return g.model(g.MatMul(g.Softmax(g.MatMul(q, g.Transpose(q, perm=[0, 2, 1]))), q, outputs=["y"]))
+
+
+def reference(q):
+    weights = np.exp(q @ q.swapaxes(1, 2))
+    return weights / weights.sum(-1, keepdims=True) @ q
+
+
+def largest_kernel(engine):
+    context = context_of(engine, kiln_tag="attention", **GREEDY)
+    assert_close(context.run({"q": Q})["y"], reference(Q.astype(np.float64)), 1e-2)
+    return kiln.statistics("attention")[-1]["largest_shared_bytes"]
+
+
+def check_row(normal_kib, high_kib):
+    engine = build(wide_attention())
+    assert largest_kernel(engine) > 48 << 10
+    for high_priority, kib in enumerate([normal_kib, high_kib]):
+        assert _c.result_of(c_int64, "graphics_shared_memory_limit", 0, high_priority).value == kib << 10
+        for api in APIS:
+            joined = graphics.join(api, graphics.queue(api, 0, high_priority), required=True)
+            info = graphics.describe(joined)
+            assert (info.limit, info.why_ordinary, cuda.current_context()) == (kib << 10, None, None)
+            assert (kib - 16) << 10 < largest_kernel(engine) <= kib << 10
+            del joined
+            gc.collect()
+
+
+@pytest.mark.parametrize(
+    ("sm", "limits"), [(80, (48, 48)), (86, (48, 48)), (89, (48, 48)), (90, (48, 48)), (100, (48, 84)), (120, (48, 84))]
+)
+def test_one_engine_keeps_to_the_limit_of_every_gpu_queue_and_api(sm, limits):
+    in_a_process(check_row, *limits, KILN_SIMULATE=sm)
+
+
+def check_unavailable(reason):
+    for api in APIS:
+        with pytest.raises(trt.KilnError, match=reason):
+            graphics.join(api, required=True)
+        ordinary = graphics.join(api)
+        assert reason in graphics.describe(ordinary).why_ordinary
+        assert largest_kernel(build(wide_attention())) > 0
+        del ordinary
+    limit = _c.result_of(c_int64, "graphics_shared_memory_limit", 0, 1).value
+    assert (limit == 0) == (reason == "Turing")
+
+
+@pytest.mark.parametrize(
+    ("environment", "reason"), [({"KILN_SIMULATE": 75}, "Turing"), ({"KILN_SIM_DRIVER_VERSION": "12.4"}, "too old")]
+)
+def test_an_old_gpu_or_driver_is_named_and_gets_an_ordinary_context(environment, reason):
+    in_a_process(check_unavailable, reason, **environment)
+
+
+def test_hardware_scheduling_and_a_null_queue_are_named():
+    cuda.library().kiln_sim_set_hardware_scheduling(0)
+    try:
+        assert "hardware-accelerated GPU scheduling" in graphics.describe(graphics.join("d3d12")).why_ordinary
+    finally:
+        cuda.library().kiln_sim_set_hardware_scheduling(1)
+    for api in APIS:
+        assert "is null" in graphics.describe(graphics.join(api, None)).why_ordinary
+        with pytest.raises(trt.KilnError, match="is null"):
+            graphics.join(api, None, required=True)
+
+
+def check_two_gpus():
+    for api in APIS:
+        with pytest.raises(trt.KilnError, match="another adapter"):
+            graphics.join(api, graphics.queue(api, 7))
+        joined = graphics.join(api, device=1)
+        assert graphics.describe(joined).device == 1
+        context = context_of(build(wide_attention()))
+        assert (
+            _c.result_of(c_void_p, "context_cuda_context", context._handle).value == graphics.describe(joined).context
+        )
+        del joined
+    with pytest.raises(trt.KilnError, match="another adapter"):
+        _c.Handle("graphics", "graphics_from_vulkan", bytes(16), None, 0)
+
+
+def test_the_adapter_is_found_by_luid_or_uuid():
+    in_a_process(check_two_gpus, KILN_SIM_DEVICE_COUNT=2)
+
+
+def test_the_lower_of_the_contexts_and_the_users_limit_holds():
+    model = wide_attention()
+    joined = graphics.join("vulkan", required=True)
+    assert 32 << 10 < largest_kernel(build(model, nv_max_shared_mem_size="84K")) <= 48 << 10
+    assert largest_kernel(build(model, nv_max_shared_mem_size="32K")) <= 32 << 10
+    session = check(model, {"q": Q}, reference=reference, tolerance=1e-2, **GREEDY)
+    assert kiln.statistics(session)[0]["largest_shared_bytes"] <= 48 << 10
+    with pytest.raises(trt.KilnError, match="already has a graphics context"):
+        graphics.join("d3d12")
+    del joined
+
+
+def test_a_context_of_the_apps_is_recognised_with_or_without_a_call():
+    engine, handle = build(wide_attention()), c_void_p()
+    shared = (c_int64 * 2)(1, graphics.queue("d3d12").value)
+    cuda.call("cuCtxCreate_v4", byref(handle), (c_int64 * 3)(0, 0, np.frombuffer(shared).ctypes.data), 0, 0)
+    try:
+        assert largest_kernel(engine) <= 48 << 10
+        cuda.call("cuCtxPopCurrent_v2", None)
+        adopted = _c.Handle("graphics", "graphics_from_cuda", handle, True)
+        assert largest_kernel(engine) <= 48 << 10
+        del adopted
+        gc.collect()
+    finally:
+        cuda.call("cuCtxDestroy_v2", handle)
+    with cuda.primary_context() as primary, pytest.raises(trt.KilnError, match="not made from a graphics queue"):
+        _c.Handle("graphics", "graphics_from_cuda", c_void_p(primary), True)
+
+
+def test_a_stream_has_the_priority_that_was_asked_for():
+    joined, priorities = graphics.join("d3d12"), [c_int(), c_int()]
+    for high, priority in enumerate(priorities):
+        cuda.call("cuStreamGetPriority", graphics.create_stream(joined, high), byref(priority))
+    assert priorities[1].value < priorities[0].value == 0
+
+
+def test_building_refuses_a_limit_that_is_too_small():
+    model = wide_attention()
+    assert "the smallest that works is" in refusal(model, nv_max_shared_mem_size=256)
+    builder = trt.Builder(log := Log())
+    network, config = builder.create_network(), builder.create_builder_config()
+    assert trt.OnnxParser(network, log).parse(model.SerializeToString())
+    for limit, is_supported in [(256, False), (32 << 10, True)]:
+        config.set_memory_pool_limit(trt.MemoryPoolType.TACTIC_SHARED_MEMORY, limit)
+        assert builder.is_network_supported(network, config) == is_supported
