@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(kiln VERSION 0.1.0 LANGUAGES CXX)
 
-option(KILN_BUILD_TESTS "Build the C++ unit tests" OFF)
+option(KILN_BUILD_TESTS "Build the C++ unit tests and the samples" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -20,10 +20,12 @@ add_subdirectory(src)
 if(EXISTS ${PROJECT_SOURCE_DIR}/sim/CMakeLists.txt)
   add_subdirectory(sim)
 endif()
+add_subdirectory(cli)
 add_subdirectory(python)
 include(cmake/package.cmake)
 
 if(KILN_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests/unit)
+  add_subdirectory(samples)
 endif()

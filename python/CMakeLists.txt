@@ -16,6 +16,7 @@ set(libraries onnxruntime_providers_kiln kiln_sim)
 if(CMAKE_HOST_WIN32)
   # Making a link needs privileges on Windows.
   list(TRANSFORM libraries REPLACE ".+" "$<TARGET_FILE:\\0>" OUTPUT_VARIABLE library_files)
+  list(APPEND library_files $<TARGET_FILE:kiln_command>)
   add_custom_target(kiln_python ALL ${CMAKE_COMMAND} -E copy_if_different ${sources} ${library_files} ${staged}
     COMMAND ${CMAKE_COMMAND} -E copy_directory ${CMAKE_CURRENT_SOURCE_DIR}/${package}/native ${staged}/native)
 else()
@@ -27,7 +28,7 @@ else()
   endforeach()
 endif()
 
-foreach(library IN LISTS libraries)
+foreach(library IN LISTS libraries ITEMS kiln_command)
   if(SKBUILD AND TARGET ${library})
     install(TARGETS ${library} LIBRARY DESTINATION ${package} COMPONENT wheel RUNTIME DESTINATION ${package} COMPONENT wheel)
   endif()

@@ -26,7 +26,8 @@ MAY_USE: dict[str, list[str]] = {
     "src/api": ["src/runtime", "include"],
     # The simulated driver checks the product, so a fault in shared code would go unseen.
     "sim": ["the CUDA driver"],
-    "cli": ["include"],
+    # The command takes only helpers from src, such as files and number formats.
+    "cli": ["include", "src/graph", "src/model", "ONNX Runtime", "the CUDA driver"],
     "samples": ["include", "ONNX Runtime", "the CUDA driver"],
 }
 

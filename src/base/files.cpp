@@ -50,6 +50,11 @@ std::string path_in(const std::string& folder, std::string_view name) { return u
 
 std::string name_in_folder(const std::string& path) { return utf8(native(path).filename()); }
 
+bool is_same_file(const std::string& a, const std::string& b) {
+  std::error_code error;
+  return fs::equivalent(native(a), native(b), error);
+}
+
 std::string path_beside_model(const std::string& model_path, const std::string& relative) {
   const auto refuse = [&](std::string_view how) {
     fail(ErrorKind::InvalidArgument, "the model names the file '{}', which {}; put it in the model's folder", relative,

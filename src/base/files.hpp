@@ -20,6 +20,7 @@ struct FileInfo {
 std::string folder_of(const std::string& path);
 std::string path_in(const std::string& folder, std::string_view name);
 std::string name_in_folder(const std::string& path);
+bool is_same_file(const std::string& a, const std::string& b);
 // The file that a model names by a relative path. Throws if that leads out of the model's folder. A link may also lead
 // to where the model itself is stored, as in a Hugging Face cache.
 std::string path_beside_model(const std::string& model_path, const std::string& relative);

@@ -71,7 +71,8 @@ void connect(Model& model, const ModelNode& node) {
   model.outputs.clear();
 }
 
-OrtOwned<OrtNode> make_node(const std::string& name, const Model& model, bool embeds, std::string_view payload) {
+OrtOwned<OrtNode> make_node(const char* node_name, const std::string& partition_name, const Model& model, bool embeds,
+                            std::string_view payload) {
   if (payload.size() > static_cast<size_t>(std::numeric_limits<int>::max())) {
     fail(ErrorKind::InvalidArgument, "a payload of {} bytes cannot be embedded; set ep.context_embed_mode to 0",
          payload.size());
@@ -87,7 +88,7 @@ OrtOwned<OrtNode> make_node(const std::string& name, const Model& model, bool em
   add_integer("main_context", 1);
   add_integer("embed_mode", embeds ? 1 : 0);
   add_text("ep_cache_context", payload);
-  add_text("partition_name", name);
+  add_text("partition_name", partition_name);
   add_text("source", kSource);
   add_text("ep_sdk_version", kiln_version());
 
@@ -97,7 +98,7 @@ OrtOwned<OrtNode> make_node(const std::string& name, const Model& model, bool em
   for (const ModelValue& input : model.inputs) inputs.push_back(input.name.c_str());
   for (const ModelValue& output : model.outputs) outputs.push_back(output.name.c_str());
   for (const auto& attribute : attributes) given.push_back(attribute.get());
-  OrtOwned<OrtNode> node(ask<OrtNode*>(ort().GetModelEditorApi()->CreateNode, kOpType, kDomain, name.c_str(),
+  OrtOwned<OrtNode> node(ask<OrtNode*>(ort().GetModelEditorApi()->CreateNode, kOpType, kDomain, node_name,
                                        inputs.data(), inputs.size(), outputs.data(), outputs.size(), given.data(),
                                        given.size()));
   // The node has taken them.
@@ -230,7 +231,9 @@ void EpContexts::write(const OrtGraph* graph, std::span<const PartitionContents>
   std::vector<OrtOwned<OrtNode>> made;
   for (const PartitionContents& partition : partitions) {
     const OrtNode* const fused = fused_nodes[made.size()];
-    std::string name = node_prefix_ + ask<const char*>(ort().Node_GetName, fused);
+    // ONNX Runtime finds the new node by the fused one's name.
+    const char* const node_name = ask<const char*>(ort().Node_GetName, fused);
+    std::string name = node_prefix_ + node_name;
     if (embeds) file.models.clear();
     while (file.models.contains(name)) name += '_';
     Model& model = file.models[name] = partition.model;
@@ -241,7 +244,7 @@ void EpContexts::write(const OrtGraph* graph, std::span<const PartitionContents>
     for (const OrtValueInfo* output : outputs_of(fused)) model.outputs.push_back(read_value(output));
     const std::string payload = embeds ? EngineImage(file).to_string() : name_in_folder(payload_path_);
     if (embeds) compatibility_ = to_hex(std::string_view(payload).substr(0, kEngineHeaderBytes));
-    made.push_back(make_node(name, model, embeds, payload));
+    made.push_back(make_node(node_name, name, model, embeds, payload));
   }
   if (!embeds) {
     const EngineImage image(file);

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace kiln::cli {
+
+// The flags as they were typed. `values.hpp` reads those with a syntax of their own.
+struct Arguments {
+  std::string onnx, load_engine, save_engine, runtime_cache;
+  std::string shapes, min_shapes, opt_shapes, max_shapes, load_inputs;
+  std::string capabilities, pools, weight_budget, specialize, graphs, allocation = "static";
+  std::string input_formats, output_formats;
+  std::vector<std::string> options;
+  std::vector<std::string> custom_op_libraries;
+  std::optional<int> device, aux_streams;
+  bool use_gpu = false, strip_weights = false, no_tf32 = false, fp16 = false;
+
+  bool skip_inference = false, transfers = false, no_spin_wait = false, managed_memory = false, monitor_memory = false;
+  double warm_up_ms = 200, duration_s = 3;
+  int iterations = 10, streams = 1, average_runs = 10;
+  std::vector<double> percentiles{90, 95, 99};
+
+  bool verbose = false, dump_output = false, dump_profile = false, dump_layers = false;
+  std::string export_output, export_times, export_profile, export_layers, report;
+
+  std::string format, output;  // of `explain`
+  std::string onnxruntime;
+  double tolerance = 0.02;
+};
+
+// Each gives whether all is well, or throws with the reason why it could not find out.
+bool build_and_run(const Arguments& arguments);
+bool doctor(const Arguments& arguments);
+bool explain(const Arguments& arguments);
+bool verify(const Arguments& arguments);
+bool selftest(const Arguments& arguments);
+
+}  // namespace kiln::cli

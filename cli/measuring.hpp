@@ -1,0 +1,37 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "tensors.hpp"
+
+namespace kiln::cli {
+
+// Milliseconds.
+struct RunTimes {
+  double enqueue = 0, upload = 0, compute = 0, download = 0;
+  double latency() const { return upload + compute + download; }
+};
+
+struct KernelTimes {
+  std::string name;
+  std::vector<double> milliseconds;
+};
+
+struct Measurement {
+  std::vector<RunTimes> runs;
+  double seconds = 0;
+  int warm_up_runs = 0;
+  std::vector<KernelTimes> kernels;  // if a profile is asked for
+  std::vector<HostTensor> outputs;
+  std::string statistics;  // as kiln_statistics gives them
+};
+
+Measurement measure(const Arguments& arguments, kiln_engine* engine, const kiln_config* config);
+// Prints and writes what the flags ask for.
+void present(const Arguments& arguments, const Measurement& measurement);
+
+// The text of `kiln explain`, from the library's JSON.
+std::string explanation_text(const std::string& json);
+
+}  // namespace kiln::cli
