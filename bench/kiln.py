@@ -15,7 +15,7 @@ import numpy as np
 
 from bench import bus
 from bench.jobs import JobError, Turns, run_job
-from bench.measure import Array, Launch, Result, median_milliseconds, relative_error
+from bench.measure import Array, Launch, Result, excess_error, median_milliseconds, relative_error
 from bench.options import ROOT, Variant
 
 _NVIDIA = 0x10DE
@@ -67,7 +67,7 @@ class BoundSession:
             return value
 
         output, *presents = session.get_outputs()
-        self._expected = data["expected"]
+        self._expected, self._unquantized = data["expected"], data.get("unquantized")
         dtype = np.float16 if output.type == "tensor(float16)" else np.float32
         self._poison = np.full(self._expected.shape, np.nan, dtype)
         self._inputs = {value.name: place_input(data[value.name], value.type) for value in session.get_inputs()}
@@ -91,6 +91,8 @@ class BoundSession:
         return int(tensors + sum(partition["weight_bytes"] + partition["scratch_bytes"] for partition in held))
 
     def error(self) -> float:
+        if self._unquantized is not None:
+            return excess_error(self._output.numpy(), self._expected, self._unquantized)
         return relative_error(self._output.numpy(), self._expected)
 
 

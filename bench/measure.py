@@ -47,6 +47,19 @@ def relative_error(actual: Array, expected: Array) -> float:
     return math.inf if math.isnan(error) else error
 
 
+def excess_error(actual: Array, expected: Array, unquantized: Array) -> float:
+    """The part of a quantised model's error that quantising does not explain, as a root mean square like the above.
+
+    Any rounding moves some values to the next code, after which two right results differ by about as much as each does
+    from the unquantised one. But both are equally far from that, and a fault adds to the distance. One element that is
+    far out counts as infinite.
+    """
+    if not relative_error(actual, unquantized) <= 1.5 * relative_error(expected, unquantized):
+        return math.inf
+    ours, theirs = (np.square(x.astype(np.float64) - unquantized).mean() for x in (actual, expected))
+    return math.sqrt(abs(ours - theirs) / np.square(unquantized).mean(dtype=np.float64))
+
+
 def _durations(call: Callable[[], object], seconds: float, least_calls: int) -> list[float]:
     durations: list[float] = []
     end = time.perf_counter() + seconds

@@ -10,12 +10,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from bench import kiln
 from bench.jobs import JobError, Turns, run_job
-from bench.measure import Result, relative_error
+from bench.measure import Array, Result, relative_error
 from bench.options import PEERS, ROOT, make_parser, parse
 from bench.report import Report, format_table
 
@@ -89,19 +90,24 @@ def _measure_peer(name: str, peer: str, turns: Turns) -> Result:
     return result
 
 
-def _weakest_layer(name: str, _turns: Turns) -> tuple[float, str]:
+def weakest_layer(model: Any, sample: Any, error_of: Callable[[Array], float]) -> tuple[float, str]:
     """The least error that zeroing one layer's weight causes, and that layer."""
-    from bench import pytorch, zoo
+    from bench import pytorch
 
-    model, sample = zoo.build(name).to(pytorch.device()).float(), zoo.fresh_input(name)
-    expected = pytorch.reference(model, [sample])
     errors = []
     for path, parameter in [*model.named_parameters(), *model.named_buffers()]:
         if path.endswith("weight"):
             original, parameter.data = parameter.data, parameter.data * 0
-            errors.append((relative_error(pytorch.reference(model, [sample]), expected), path))
+            errors.append((error_of(pytorch.reference(model, [sample])), path))
             parameter.data = original
     return min(errors)
+
+
+def _weakest_layer(name: str, _turns: Turns) -> tuple[float, str]:
+    from bench import pytorch, zoo
+
+    model, sample = zoo.build(name).to(pytorch.device()).float(), zoo.fresh_input(name)
+    return weakest_layer(model, sample, partial(relative_error, expected=pytorch.reference(model, [sample])))
 
 
 def exported(name: str, options: argparse.Namespace, progress: Callable[[str], None]) -> Path:

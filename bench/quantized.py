@@ -10,16 +10,15 @@ import numpy as np
 
 from bench import kiln, models
 from bench.jobs import JobError, Turns, run_job
-from bench.measure import Result
+from bench.measure import Result, excess_error
 from bench.options import ROOT, make_parser, parse
-from bench.report import Report
+from bench.report import Report, format_table
 
 _PYTORCH_TIMEOUT_S = 400
 _PRODUCT_SIZE = 4096
 
-# Rounding to fp16 moves some values to the next code, and from there on the two sides quantise different numbers. So a
-# model's tolerance is near its format's own noise, and the products are what shows that the kernels are exact.
-_MODEL_TOLERANCES = {"int8": 0.35, "fp8": 0.5}
+# For `excess_error`. Each lies below the effect of zeroing any one layer, which --audit measures.
+_MODEL_TOLERANCES = {"int8": 0.015, "fp8": 0.015}
 _PRODUCT_TOLERANCES = {"int8": 0.01, "fp8": 0.03}
 _MODELS = {
     f"{base}-{form}": (base, form)
@@ -39,8 +38,27 @@ def _write_reference(base: str, form: str, path: Path, _turns: Turns) -> str:
     from bench import pytorch, quantizing, zoo
 
     model, sample = quantizing.build(base, quantizing.FORMATS[form]).to(pytorch.device()), zoo.fresh_input(base)
-    np.savez(path, input=sample.numpy(), expected=pytorch.reference(model, [sample]))
+    unquantized = pytorch.reference(zoo.build(base).to(pytorch.device()).float(), [sample])
+    np.savez(path, input=sample.numpy(), expected=pytorch.reference(model, [sample]), unquantized=unquantized)
     return pytorch.describe_machine()
+
+
+def _audit(name: str, _turns: Turns) -> list[str]:
+    """A row with the least error that zeroing one layer's weight causes."""
+    from bench import pytorch, quantizing, zoo
+
+    base, form = _MODELS[name]
+    model, sample = quantizing.build(base, quantizing.FORMATS[form]).to(pytorch.device()), zoo.fresh_input(base)
+    unquantized = pytorch.reference(zoo.build(base).to(pytorch.device()).float(), [sample])
+    expected = pytorch.reference(model, [sample])
+    error, layer = models.weakest_layer(model, sample, lambda actual: excess_error(actual, expected, unquantized))
+    return [
+        name,
+        f"{_MODEL_TOLERANCES[form]:g}",
+        f"{error:.4f}",
+        layer,
+        "yes" if error > _MODEL_TOLERANCES[form] else "NO",
+    ]
 
 
 def _prepare_product(form_name: str, task: kiln.Task, turns: Turns) -> tuple[str, Result]:
@@ -73,7 +91,17 @@ def main() -> int:
     parser.add_argument(
         "--cache", type=Path, default=ROOT / "build" / "models", metavar="FOLDER", help="for the exported models"
     )
+    parser.add_argument("--audit", action="store_true", help="only test that zeroing any one layer fails the check")
     options = parse(parser, [*_MODELS, *_PRODUCTS])
+    if options.audit:
+        names = [name for name in options.names if name in _MODELS and _MODELS[name][1] != "fp16"]
+        with ThreadPoolExecutor() as pool:
+            logs = [options.results / f"{name}.audit.log" for name in names]
+            rows = list(
+                pool.map(lambda name, log: run_job(partial(_audit, name), log, _PYTORCH_TIMEOUT_S), names, logs)
+            )
+        print(format_table([["", "tolerance", "least error", "from zeroing", "caught"], *rows]))
+        return int(any(row[-1] == "NO" for row in rows))
     report = Report(options, ["libraries"])
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(4 * len(options.names)) as pool:

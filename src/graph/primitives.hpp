@@ -42,7 +42,8 @@ struct ScaledMatMul {
   int block;
 };
 
-// inputs: [batch, channels, spatial...] and weights [filters, channels / groups, window...], of one type.
+// inputs: [batch, channels, spatial...] and weights [filters, channels / groups, window...], of one type, or F16
+// and 8-bit codes.
 // out[n, f, o...] = sum over c and w... of weights[f, c, w...] * input[n, c', o * stride + w * dilation - pad...],
 // where positions outside the input count as zero. The output's shape implies the padding at the far ends.
 struct Conv {

@@ -101,7 +101,9 @@ class Verifier {
     for (const ValueId id : {node.inputs[0], node.inputs[1], node.outputs[0]}) {
       expect(graph_[id].shape.size() == spatial + 2, "an operand of a convolution has the wrong rank");
     }
-    expect(graph_[node.inputs[0]].type == graph_[node.inputs[1]].type, "input and weights differ in type");
+    const DType input = graph_[node.inputs[0]].type;
+    const DType weights = graph_[node.inputs[1]].type;
+    expect(input == weights || (input == DType::F16 && bits_of(weights) == 8), "input and weights differ in type");
   }
 
   const Graph& graph_;

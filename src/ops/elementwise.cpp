@@ -109,9 +109,8 @@ void lower_clip(Context& c) {
 void set_converted(Context& c, DType type) {
   const Operand x = c.input(0);
   if (!is_low_precision(type) || x.type == type) return c.set_output(c.convert(x, type));
-  c.set_output(c.map(type, x.shape, [&](const Index& i) {
-    return is_float(type) ? narrowed(c, x(i), type) : cast(cast(x(i), DType::I64), type);
-  }));
+  c.set_output(c.map(type, x.shape,
+                     [&](const Index& i) { return is_float(type) ? narrowed(c, x(i), type) : cast(x(i), type); }));
 }
 
 void lower_cast(Context& c) { set_converted(c, c.type("to", DType::Undefined)); }

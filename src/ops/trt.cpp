@@ -74,6 +74,15 @@ void lower_int4_dequantize(Context& c) {
   set_dequantized(c, is_unquantized(c.input(0)) ? quantize_input(c, DType::I4) : c.input(0));
 }
 
+// Finishing an FP8 export gives its nodes ONNX's names and zero points, but leaves them in the domain.
+void lower_renamed_quantize(Context& c) {
+  c.set_output(quantize_input(c, c.has_input(2) ? c.input(2).type : c.type("output_dtype", DType::F8E4M3)));
+}
+
+void lower_renamed_dequantize(Context& c) {
+  (c.has_input(2) && c.input(2).type == DType::F8E4M3 ? lower_fp8_dequantize : lower_int4_dequantize)(c);
+}
+
 // ---- Scales that are computed from each block
 
 class Blocks {
@@ -179,7 +188,8 @@ void lower_mx_dequantize(Context& c) {
 constexpr std::string_view kAttributes = "axis block_size output_dtype saturate";
 
 constexpr Operator kOperators[] = {
-    {"trt::DequantizeLinear", 1, Types::Numbers, 3, 1, kAttributes, lower_int4_dequantize},
+    {"trt::DequantizeLinear", 1, Types::Numbers, 3, 1, kAttributes, lower_renamed_dequantize},
+    {"trt::QuantizeLinear", 1, Types::Floats, 3, 1, kAttributes, lower_renamed_quantize},
     {"trt::TRT_BlockDequantize", 1, Types::Numbers, 2, 1, "block_shape output_dtype", lower_block_dequantize},
     {"trt::TRT_BlockQuantize", 1, Types::Floats, 2, 1, "block_shape output_dtype=0|3|17|19|22|23",
      lower_block_quantize},

@@ -179,6 +179,14 @@ class Inliner {
     return found;
   }
 
+  // Codes take fewer bytes than what they stand for, and little work to dequantise again.
+  bool is_dequantizing(ValueId value, const Expr& body, const Size& size) const {
+    std::vector<Expr> loads = loads_in(body);
+    std::erase_if(loads, [&](const Expr& load) { return is_constant_[load.id()]; });
+    return loads.size() == 1 && is_view(loads[0]) && bits_of(loads[0].storage_type()) <= 8 &&
+           loads[0].type() != DType::Bool && bits_of(graph_[value].type) > 8 && size.operations <= 2 * kCheapBody;
+  }
+
   bool is_worth_inlining(ValueId value, const Expr& body, const Size& size) const {
     const std::vector<int>& readers = readers_[value];
     const double count = count_of(graph_[value].shape);
@@ -191,6 +199,7 @@ class Inliner {
       most = std::max(most, iterations_of(reader) * static_cast<double>(loads_of(value, node).size()));
       is_read_by_maps_alone &= std::holds_alternative<Map>(node.primitive);
     }
+    if (is_dequantizing(value, body, size)) return true;
     if (evaluations.size() > 1) return false;
     const bool repeats = evaluations.begin()->second > kTolerableRepeats * count;
     if (!follows_anchor_[value]) return !repeats || size.operations <= kCheapBody;

@@ -33,30 +33,6 @@ struct Family {
   ValueId merged = -1;
 };
 
-// Whether a part of a tail can be worked out for each column beforehand.
-bool is_parameter(const Expr& part) {
-  bool has_product = false;
-  visit(part, [&](const Expr& inner) { has_product |= inner.op() == Op::Result; });
-  return !has_product && !part.uses_axis(kRowAxis);
-}
-
-// The tail without its bias, and the bias.
-std::pair<Expr, Expr> split_bias(const Expr& tail) {
-  for (int side = 0; tail.op() == Op::Add && side < 2; ++side) {
-    if (is_parameter(tail.operand(side))) return {tail.operand(1 - side), tail.operand(side)};
-  }
-  return {tail, constant(tail.type(), 0)};
-}
-
-// The same for tails that differ only in their parameters.
-Fingerprint form_of(const Expr& part) {
-  if (is_parameter(part)) return {0, static_cast<uint64_t>(part.type())};
-  if (part.op() == Op::Load || part.op() == Op::Result) return part.fingerprint();
-  Fingerprint form{static_cast<uint64_t>(part.op()), static_cast<uint64_t>(part.storage_type())};
-  for (const Expr& operand : part.operands()) form = form.then(form_of(operand));
-  return form;
-}
-
 Fingerprint format_of(const std::optional<QuantizedWeights>& weights) {
   Fingerprint format;
   if (!weights) return format;
@@ -111,6 +87,32 @@ class MatMulMerger {
     return source;
   }
 
+  // Whether a part of a tail can be worked out for each column at load.
+  bool is_parameter(const Expr& part) const {
+    bool varies = part.uses_axis(kRowAxis);
+    visit(part, [&](const Expr& inner) {
+      varies |= inner.op() == Op::Result || (inner.op() == Op::Load && !is_constant_[inner.id()]);
+    });
+    return !varies;
+  }
+
+  // The tail without its bias, and the bias.
+  std::pair<Expr, Expr> split_bias(const Expr& tail) const {
+    for (int side = 0; tail.op() == Op::Add && side < 2; ++side) {
+      if (is_parameter(tail.operand(side))) return {tail.operand(1 - side), tail.operand(side)};
+    }
+    return {tail, constant(tail.type(), 0)};
+  }
+
+  // The same for tails that differ only in their parameters.
+  Fingerprint form_of(const Expr& part) const {
+    if (is_parameter(part)) return {0, static_cast<uint64_t>(part.type())};
+    if (part.op() == Op::Load || part.op() == Op::Result) return part.fingerprint();
+    Fingerprint form{static_cast<uint64_t>(part.op()), static_cast<uint64_t>(part.storage_type())};
+    for (const Expr& operand : part.operands()) form = form.then(form_of(operand));
+    return form;
+  }
+
   void collect(const Node& node) {
     const auto* matmul = std::get_if<MatMul>(&node.primitive);
     if (!matmul || !is_view(matmul->a) || is_constant_[matmul->a.id()]) return;
@@ -159,7 +161,8 @@ class MatMulMerger {
     return true;
   }
 
-  // Null unless all else that it reads is one for each column or row, and is there where the first product is.
+  // Null unless all else that it reads is a constant for each column or one for each row, and is there where the first
+  // product is.
   Expr in_product_axes(const Expr& expr, const Sibling& sibling, int first_product, int& budget) const {
     if (--budget < 0 || expr.op() == Op::Check || (expr.op() == Op::Index && expr.axes() != 0)) return {};
     if (expr.op() != Op::Load) {
@@ -172,13 +175,15 @@ class MatMulMerger {
     if (expr.id() == sibling.last) return sibling.tail;
     const Value& value = graph_[expr.id()];
     if (!is_view(expr)) return {};
-    if (value.kind == ValueKind::Computed && value.number >= first_product) {
+    const bool is_own = readers_[expr.id()].size() == 1 && graph_.producer_as<Map>(expr.id());
+    if (value.kind == ValueKind::Computed && !is_constant_[expr.id()] && (value.number >= first_product || is_own)) {
       const std::optional<Expr> body = inline_load(graph_, expr);
       return body ? in_product_axes(*body, sibling, first_product, budget) : Expr();
     }
     if (expr.axes() == 0) return expr;
     for (const int axis : {kRowAxis, kColumnAxis}) {
-      if (flatten(*position_of(expr), value.shape) == sibling.position[axis])
+      const bool can_merge = axis == kRowAxis || is_constant_[expr.id()];
+      if (can_merge && flatten(*position_of(expr), value.shape) == sibling.position[axis])
         return graph_.load(expr.id(), unflatten(axes_of(graph_[sibling.product].shape)[axis], value.shape));
     }
     return {};

@@ -2,6 +2,7 @@
 // Exporters declare the outputs of some operators, often wrongly, and leave those of others out.
 #include "provider/trt_domain.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "kiln/kiln.h"
@@ -19,9 +20,10 @@ struct Row {
   size_t scale_input = 1;
 };
 
-// An output is said to have the type that Model Optimizer gives it, which for two of them is not the true one.
-constexpr std::array<Row, 12> kRows{{
+// An output is said to have the type that Model Optimizer gives it, which for some of them is not the true one.
+constexpr std::array<Row, 13> kRows{{
     {"DequantizeLinear", true, {kFromScale}},
+    {"QuantizeLinear", true, {DType::U8}},
     {"TRT_BlockDequantize", true, {}},
     {"TRT_BlockQuantize", true, {}},
     {"TRT_FP4DynamicQuantize", false, {DType::F4E2M1, DType::F8E4M3}},
@@ -35,9 +37,27 @@ constexpr std::array<Row, 12> kRows{{
     {"TRT_MXFP8QuantizeLinear", false, {DType::F8E4M3}},
 }};
 
+thread_local KilnTrtTypes trt_types = KILN_TRT_TYPES_USUAL;
+
 ONNXTensorElementDataType ort_type(DType type) { return static_cast<ONNXTensorElementDataType>(type); }
 
-thread_local KilnTrtTypes trt_types = KILN_TRT_TYPES_USUAL;
+// Finishing an INT4 export transposes the weights, and leaves their old shape declared. Given the true one too, ONNX
+// Runtime warns and believes neither.
+void correct_shape(OrtShapeInferContext* context, size_t scale_input) {
+  auto* const input = ask<OrtTensorTypeAndShapeInfo*>(ort().ShapeInferContext_GetInputTypeShape, context, size_t{0});
+  std::vector<int64_t> sizes(ask<size_t>(ort().GetDimensionsCount, input));
+  check(ort().GetDimensions(input, sizes.data(), sizes.size()));
+  const bool is_known = !sizes.empty() && std::ranges::min(sizes) > 0;
+  if (!is_known || trt_types == KILN_TRT_TYPES_DECLARED) return;
+  const std::unique_ptr<OrtTensorTypeAndShapeInfo, decltype(ort().ReleaseTensorTypeAndShapeInfo)> output(
+      ask<OrtTensorTypeAndShapeInfo*>(ort().CreateTensorTypeAndShapeInfo), ort().ReleaseTensorTypeAndShapeInfo);
+  std::vector<const char*> names(sizes.size(), "");
+  auto* const scale = ask<OrtTensorTypeAndShapeInfo*>(ort().ShapeInferContext_GetInputTypeShape, context, scale_input);
+  check(ort().SetTensorElementType(output.get(), ask<ONNXTensorElementDataType>(ort().GetTensorElementType, scale)));
+  check(ort().SetDimensions(output.get(), sizes.data(), sizes.size()));
+  check(ort().SetSymbolicDimensions(output.get(), names.data(), names.size()));
+  check(ort().ShapeInferContext_SetOutputTypeShape(context, 0, output.get()));
+}
 
 }  // namespace
 
@@ -58,7 +78,7 @@ class TrtDomain::Declaration : public OrtCustomOp {
       if (self(op).scale_type_ == DType::Undefined) return INPUT_OUTPUT_VARIADIC;
       return input <= self(op).row_->scale_input ? INPUT_OUTPUT_REQUIRED : INPUT_OUTPUT_OPTIONAL;
     };
-    // A function that infers types would have to give a rank too, and is not told when its input has none.
+    // InferOutputShapeFn cannot give a type without a rank, which is often unknown.
     GetOutputTypeCount = [](const OrtCustomOp* op) noexcept -> size_t {
       return self(op).output_type(1) == DType::Undefined ? 1 : 2;
     };
@@ -73,6 +93,11 @@ class TrtDomain::Declaration : public OrtCustomOp {
     GetInputMemoryType = [](const OrtCustomOp*, size_t) noexcept { return OrtMemTypeDefault; };
     GetStartVersion = [](const OrtCustomOp*) noexcept { return 1; };
     GetEndVersion = [](const OrtCustomOp*) noexcept { return INT32_MAX; };
+    if (scale_type != DType::Undefined) {
+      InferOutputShapeFn = [](const OrtCustomOp* op, OrtShapeInferContext* context) noexcept {
+        return guarded([&] { correct_shape(context, self(op).row_->scale_input); });
+      };
+    }
     CreateKernelV2 = [](const OrtCustomOp* op, const OrtApi*, const OrtKernelInfo*, void**) noexcept {
       return refuse(op);
     };

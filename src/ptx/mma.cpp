@@ -1,6 +1,7 @@
 #include "ptx/mma.hpp"
 
 #include "base/error.hpp"
+#include "ptx/small_float.hpp"
 #include "ptx/threads.hpp"
 
 namespace kiln::ptx {
@@ -79,6 +80,17 @@ Values load_right(const TilePlace& place, int column_tiles, int step, DType type
            load_matrices(place.tile.at(place.start, row, chunk, tile * kMmaColumns, step * kChunksPerStep),
                          is_pair ? 4 : 2, false),
            type);
+  }
+  return words;
+}
+
+Values load_right_expanded(const TilePlace& place, int column_tiles, int step, DType codes) {
+  Values words;
+  for (int tile = 0; tile < column_tiles; ++tile) {
+    const Address chunk =
+        place.tile.at(place.start, place.row + lane_index() / 4, place.chunk / 2, tile * kMmaColumns, step);
+    for (const int half : {0, 8})
+      words.push_back(to_f16_pairs(load_words(chunk + lane_index() % 4 * 2 + half, 2)[0], codes)[0]);
   }
   return words;
 }

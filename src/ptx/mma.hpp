@@ -45,6 +45,8 @@ struct TilePlace {
 // Four words for each 16 rows of the left operand, and two for each 8 rows of the right one, whose rows are columns.
 Values load_left(const TilePlace& place, int row_tiles, int step, DType type);
 Values load_right(const TilePlace& place, int column_tiles, int step, DType type);
+// One of F16, from a tile of 8-bit codes that has half the chunks.
+Values load_right_expanded(const TilePlace& place, int column_tiles, int step, DType codes);
 // A right operand stored as [depth, columns], to go with as_left.
 Values load_right_transposed(const TilePlace& place, int column_tiles, int step, DType type);
 // One step of a product's results, as the left operand of the next.

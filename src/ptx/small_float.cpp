@@ -44,7 +44,15 @@ Value e2m1_to_e5m2(const Value& word, int half) {
   return magnitudes | (permute_bytes(word << 4, word, half == 0 ? 0x5140 : 0x7362) & 0x80808080U);
 }
 
+// The low byte of the F16 1024 counts in ones.
+Value i8_pair(const Value& word, int pair) {
+  constexpr unsigned kOffsets = 0x64806480;  // 1024 + 128 twice
+  const Value raised = permute_bytes(word ^ 0x80808080U, 0x64, pair == 0 ? 0x4140 : 0x4342);
+  return pure("sub.rn.f16x2", Type::U32, {raised, to_register(word_of(kOffsets))});
+}
+
 Value f16_pair(const Value& word, DType type, int pair) {
+  if (type == DType::I8) return i8_pair(word, pair);
   if (type == DType::F4E2M1) return as_high_bytes(e2m1_to_e5m2(word, pair / 2), pair % 2);
   KILN_ASSERT(type == DType::F8E4M3 || type == DType::F8E5M2);
   return type == DType::F8E4M3 ? e4m3_pair(word, pair) : as_high_bytes(word, pair);

@@ -135,6 +135,29 @@ def test_each_kernel_convolves_bytes(tmp_path, dtype, name, tactic, sm):
     assert f".{name}.{name}" in instructions(tmp_path)
 
 
+@pytest.mark.parametrize("tactic", ["", "depth=32", "warps=2x1x4", "tile=128x128"])
+@pytest.mark.parametrize("sm", ["sm75", pytest.param("sm86", marks=pytest.mark.needs_sm(86))])
+def test_fp8_filters_stay_packed_where_the_gpu_lacks_the_type(tmp_path, sm, tactic):
+    check_conv(tmp_path, [2, 48, 9, 7], 40, FP8, pads=[1] * 4, nv_target_sm=sm, tactic=tactic)
+    assert ".f32.f16.f16" in instructions(tmp_path)
+    assert "e4m3[40, 48, 3, 3] strides [432, 1, 144, 48] = weight" in next(tmp_path.glob("*hoist*")).read_text()
+
+
+@pytest.mark.parametrize("dtype", [np.int8, FP8, ml.float8_e5m2])
+def test_filters_alone_are_quantized(tmp_path, dtype):
+    w, scales = codes([24, 16, 3, 3], dtype), random([24], np.float16, low=0.01, high=0.02)
+    g = Graph()
+    model = g.model(g.Conv(g.input("x", np.float16, [1, 16, 9, 9]), g.DequantizeLinear(w, scales, axis=0)))
+    feeds, expected = {"x": random([1, 16, 9, 9], np.float16)}, lambda x: conv(x, dequantized(w, scales))
+    check_plan(tmp_path, model, feeds, reference=expected, nv_target_sm="sm75")
+    assert "f16[24, 16, 3, 3]" not in next(tmp_path.glob("*hoist*")).read_text()
+
+
+@pytest.mark.needs_sm(90)
+def test_an_image_of_one_pixel_is_copied_with_whole_strides(tmp_path):
+    check_conv(tmp_path, [3, 128, 1, 1], 16, np.int8, pads=[1] * 4, tactic="wgmma")
+
+
 @pytest.mark.parametrize("zero", [0, 31])
 def test_transposed_convolution(tmp_path, zero):
     g = Graph()

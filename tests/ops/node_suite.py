@@ -18,16 +18,24 @@ KILN_TYPES = {
     for name in ["BOOL", "FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE"]
     + [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
 }
-CACHE = Path(__file__).parents[2] / "build" / f"node-cases-{onnx.__version__}-{ort.__version__}.pickle"
+# The CPU provider lacks many cases of these, and cannot take them from NumPy.
+SMALL_TYPES = {number for name, number in TensorProto.DataType.items() if name.startswith(("FLOAT8", "FLOAT4"))}
+SMALL_TYPES |= {TensorProto.INT4, TensorProto.UINT4}
+CACHE = Path(__file__).parents[2] / "build" / f"node-suite-{onnx.__version__}-{ort.__version__}.pickle"
 
 
 def as_array(value):
     return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
 
 
+def types_of(case):
+    return {x.type.tensor_type.elem_type for x in [*case.model.graph.input, *case.model.graph.output]}
+
+
 class Case:
     def __init__(self, case):
         self.name, self.rtol, self.atol = case.name, case.rtol, case.atol
+        self.types = types_of(case)
         self.model = case.model.SerializeToString()
         inputs, outputs = case.data_sets[0]
         self.feeds = {value.name: as_array(x) for value, x in zip(case.model.graph.input, inputs)}
@@ -58,21 +66,17 @@ def collect():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         every_case = collect_testcases(None)
-    numeric = [
-        Case(case)
-        for case in every_case
-        if all(x.type.tensor_type.elem_type in KILN_TYPES for x in [*case.model.graph.input, *case.model.graph.output])
-    ]
+    numeric = [Case(case) for case in every_case if types_of(case) <= KILN_TYPES | SMALL_TYPES]
     ort.set_default_logger_severity(4)
     try:
-        return {case.name: case for case in numeric if case.passes_on_cpu()}
+        return {case.name: case for case in numeric if case.types & SMALL_TYPES or case.passes_on_cpu()}
     finally:
         ort.set_default_logger_severity(2)
 
 
 @functools.cache
 def cases():
-    """Those that have only numeric or bool tensors and that the CPU provider passes. Making them takes a while."""
+    """Those that have only numeric or bool tensors and that the CPU provider passes, and those of the small types."""
     if CACHE.exists():
         return pickle.loads(CACHE.read_bytes())
     collected = collect()

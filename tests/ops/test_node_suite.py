@@ -22,6 +22,10 @@ DECLINED = {
 ROUNDED_DIFFERENTLY = ["test_attention_*fp16*"]
 
 
+# These convert floats that are out of range, for which ONNX defines no result. Kiln saturates.
+OUT_OF_RANGE = ["test_cast*_FLOAT*_to_INT4*"]
+
+
 def is_listed(name, patterns):
     return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
 
@@ -43,6 +47,8 @@ def test_node(name, shared_memory):
     outputs = run(kiln_session(case.model, kiln_precision="strict", nv_max_shared_mem_size=shared_memory), case.feeds)
     if is_listed(name, ROUNDED_DIFFERENTLY):
         assert_outputs_close(outputs, outputs_in_fp32(case))
+    elif is_listed(name, OUT_OF_RANGE):
+        np.testing.assert_array_equal(outputs[0].astype(int), np.clip(case.feeds["input"], -8, 7))
     else:
         case.assert_outputs(outputs)
 

@@ -3,9 +3,9 @@
 import ml_dtypes as ml
 import numpy as np
 import pytest
-from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
 
-from support import Graph, kiln_session, random, run
+from support import Graph, kiln_session, random, run, single_node
 from support.graphs import onnx_type
 
 FP8 = [ml.float8_e4m3fn, ml.float8_e4m3fnuz, ml.float8_e5m2, ml.float8_e5m2fnuz]
@@ -61,6 +61,10 @@ def test_narrowing_to_fp8(dtype, saturate, options):
     with np.errstate(invalid="ignore", over="ignore"):
         expected = (np.clip(x, -largest, largest) if saturate else x).astype(dtype)
     assert_same(convert(x, dtype, options, saturate=saturate), expected)
+    g = Graph(24)
+    codes = g.Cast(g.input("x", x.dtype, x.shape), to=onnx_type(dtype), saturate=saturate)
+    session = kiln_session(g.model(g.Cast(codes, to=onnx_type(x.dtype))), optimize=False, **options)
+    assert_same(session.run(None, {"x": x})[0], expected.astype(x.dtype))
 
 
 @pytest.mark.parametrize("length", [-1, -2, 1024])
@@ -73,10 +77,11 @@ def test_narrowing_to_fp4(length):
 @pytest.mark.parametrize("mode", ["up", "down", "nearest"])
 def test_narrowing_to_e8m0(mode, saturate):
     x = np.abs(around_every_boundary(ml.float8_e8m0fnu))
-    with np.errstate(invalid="ignore"):
-        expected = numpy_helper.to_float8e8m0(x, bool(saturate), mode)
-    if saturate:  # As the operator's description says; NumPy's helper gives NaN.
-        expected[np.isinf(x)] = 2.0**127
+    fraction, exponent = np.frexp(np.maximum(x.astype(np.float64), 2.0**-127))
+    power = np.ldexp(1.0, exponent - 1 + {"up": fraction > 0.5, "down": 0, "nearest": fraction >= 0.75}[mode])
+    overflows = np.isinf(x) | (power > 2.0**127)
+    expected = np.where(np.isnan(x), np.nan, np.where(overflows, 2.0**127 if saturate else np.nan, power))
+    expected = np.where(np.isnan(expected), 255, np.log2(expected) + 127).astype(np.uint8).view(ml.float8_e8m0fnu)
     assert_same(convert(x, ml.float8_e8m0fnu, saturate=saturate, round_mode=mode), expected)
 
 
@@ -110,3 +115,45 @@ def test_moving_elements(dtype, shape):
     g = Graph(24)
     model = g.model(g.Transpose(g.input("x", dtype, shape), perm=[2, 0, 1]))
     assert_same(run(kiln_session(model), {"x": x})[0], x.transpose(2, 0, 1))
+
+
+SPREADS = [([], {}), ([7], {"axis": -2}), ([3, 3, 6], {"block_size": 3}), ([3, 7, 2], {"axis": 2, "block_size": 4})]
+
+
+@pytest.mark.parametrize(("shape", "attributes"), SPREADS, ids=str)
+@pytest.mark.parametrize("dtype", [*FP8, *NIBBLES])
+def test_quantize_and_dequantize(dtype, shape, attributes):
+    """The scales are small enough for some values to saturate."""
+    is_integer = dtype in (ml.int4, ml.uint4)
+    scales = random(shape, low=1, high=2) / np.float32(8 if is_integer else ml.finfo(dtype).max)
+    zeros = random(shape, np.uint8, high=16).view(dtype) if is_integer else np.zeros(shape, dtype)
+    x = random([3, 7, 6])
+    for op_type in ("QuantizeLinear", "DequantizeLinear"):
+        model, feeds = single_node(op_type, x, np.asarray(scales), zeros, opset=24, constants=[2], **attributes)
+        x = ReferenceEvaluator(model).run(None, feeds)[0]
+        assert_same(run(kiln_session(model), feeds)[0], x)
+
+
+@pytest.mark.parametrize("dtype", FP8)
+def test_quantize_without_saturating(dtype):
+    x = np.array([1, -1e6, 1e6, np.inf], np.float32)
+    model, feeds = single_node("QuantizeLinear", x, np.float32(0.5), np.zeros([], dtype), constants=[2], saturate=0)
+    with np.errstate(over="ignore"):
+        assert_same(run(kiln_session(model), feeds)[0], (2 * x).astype(dtype))
+
+
+@pytest.mark.parametrize(
+    ("scales", "zeros", "block_size", "message"),
+    [
+        ([4, 3], [4, 3], 16, r"has shape \[4, 3\], and must have \[4, 4\]"),
+        ([4, 4], [4, 2], 16, r"has shape \[4, 2\], and must have \[4, 4\]"),
+        ([16], [16], 16, r"has shape \[16\], and must have \[4, 4\]"),
+        ([4, 4], [4, 4], 0, r"\[4, 4\] does not broadcast to \[64\]"),
+    ],
+)
+def test_parameters_that_contradict_the_blocks_fail_at_load(scales, zeros, block_size, message):
+    g = Graph()
+    operands = np.ones([4, 64], ml.int4), np.ones(scales, np.float32), np.zeros(zeros, ml.int4)
+    weights = g.DequantizeLinear(*operands, block_size=block_size, name="culprit")
+    with pytest.raises(Exception, match=f"DequantizeLinear 'culprit': .*{message}"):
+        kiln_session(g.model(g.MatMul(g.input("x", np.float32, ["n", 4]), weights)))

@@ -8,36 +8,11 @@ from onnx import TensorProto, helper
 
 import onnxruntime_ep_kiln as kiln
 from support import Graph, assert_close, check, is_simulated, kiln_session, random, run_python
+from support.formats import FP4, FP8, block_maxima, mxfp8, nvfp4, rounded
 from support.graphs import onnx_type
 from support.plans import check_plan, kernels, steps
 
-FP8, FP4 = ml.float8_e4m3fn, ml.float4_e2m1fn
 TARGETS = [pytest.param(f"sm{sm}", marks=pytest.mark.needs_sm(sm)) for sm in (75, 86, 89, 90, 120)]
-
-
-def rounded(x, dtype):
-    largest = float(ml.finfo(dtype).max)
-    return np.clip(x, -largest, largest).astype(np.float32).astype(dtype).astype(np.float32)
-
-
-def block_maxima(x, size):
-    return np.abs(x).reshape(*x.shape[:-1], -1, size).max(-1).astype(np.float32)
-
-
-def nvfp4(x, global_scale):
-    """Codes, block scales, and what they stand for."""
-    scales = rounded(block_maxima(x, 16) / (np.float32(6) * global_scale), FP8)
-    each = np.repeat(scales * global_scale, 16, -1)
-    codes = rounded(np.divide(x.astype(np.float32), each, out=np.zeros_like(each), where=each != 0), FP4)
-    return codes.astype(FP4), scales.astype(FP8), codes.astype(np.float64) * each
-
-
-def mxfp8(x):
-    with np.errstate(divide="ignore"):
-        exponents = np.maximum(np.ceil(np.log2(block_maxima(x, 32).astype(np.float64) / 448)), -127)
-    each = np.repeat(2.0**exponents, 32, -1)
-    codes = rounded(x / each, FP8)
-    return codes.astype(FP8), (exponents + 127).astype(np.uint8), codes * each
 
 
 class TrtGraph(Graph):
@@ -252,6 +227,23 @@ def test_exported_files_load_without_the_helper(make):
     session = ort.InferenceSession(model.SerializeToString(), options, enable_fallback=0)
     x = activations([20, 64])
     assert_close(session.run(None, {"x": x})[0], reference(x.astype(np.float64)))
+
+
+def test_a_finished_fp8_export_keeps_the_domain_and_the_stale_declarations():
+    w, scale, zero = random([64, 24]).astype(FP8), np.float16(0.02), np.zeros([1], FP8)
+    g = TrtGraph()
+    codes = g.trt("QuantizeLinear", g.input("x", np.float16, [20, 64]), scale, zero, saturate=1, labels=[np.uint8])
+    x = g.trt("DequantizeLinear", codes, scale, zero, labels=[np.float16])
+    model = g.model(g.MatMul(x, g.trt("DequantizeLinear", w, scale, labels=[np.float16])))
+    wide = w.astype(np.float64) * np.float64(scale) ** 2
+    check(model, {"x": activations([20, 64])}, reference=lambda x: rounded(x / np.float64(scale), FP8) @ wide)
+
+
+def test_a_finished_int4_export_declares_its_weights_untransposed():
+    model, reference = int4_linear([20, 64], 24, "DequantizeLinear")
+    label = model.graph.value_info[0]
+    label.CopyFrom(helper.make_tensor_value_info(label.name, TensorProto.FLOAT16, [24, 64]))
+    check(model, {"x": activations([20, 64])}, reference=reference)
 
 
 def test_an_inferred_type_claims_no_shape():

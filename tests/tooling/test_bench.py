@@ -11,7 +11,7 @@ import pytest
 
 from bench import kiln
 from bench.jobs import JobError, run_job
-from bench.measure import Result, relative_error
+from bench.measure import Result, excess_error, relative_error
 from bench.operators import matmul
 from bench.options import Variant, parse_variant, select
 from bench.report import Report, time_by_kernel
@@ -60,6 +60,15 @@ def test_one_wrong_element_sets_the_error():
     assert relative_error(actual, expected) == math.inf
     with pytest.raises(ValueError, match="shape"):
         relative_error(actual[None], expected)
+
+
+def test_a_fault_shows_beneath_the_noise_of_quantizing():
+    exact, noise, other_noise, fault = np.random.default_rng(0).standard_normal([4, 10**6]).astype(np.float32)
+    expected, right = exact + noise / 20, exact + other_noise / 20
+    assert excess_error(right, expected, exact) < 0.005
+    assert excess_error(right + fault / 50, expected, exact) == pytest.approx(0.02, rel=0.05)
+    right[7] += 1
+    assert excess_error(right, expected, exact) == math.inf
 
 
 def exit_abruptly(turns):

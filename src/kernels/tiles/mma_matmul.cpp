@@ -23,7 +23,7 @@ class MmaMatMul {
         kernel_(context),
         order_(product_, tactic.rows, tactic.columns, context),
         left_tile_(tactic.rows, tactic.chunks),
-        right_tile_(tactic.columns, tactic.chunks),
+        right_tile_(tactic.columns, product_.right_codes ? tactic.chunks / 2 : tactic.chunks),
         warp_rows_(tactic.rows / tactic.warps_along_rows),
         warp_columns_(tactic.columns / tactic.warps_along_columns),
         steps_(tactic.chunks / ptx::kChunksPerStep / tactic.warps_along_depth),
@@ -139,8 +139,10 @@ class MmaMatMul {
   }
 
   Fragments load_fragments(const Value& stage, int step) const {
+    const auto load_right = product_.right_codes ? ptx::load_right_expanded : ptx::load_right;
     return {ptx::load_left(left_place(stage), warp_rows_ / ptx::kMmaRows, step, product_.type),
-            ptx::load_right(right_place(stage), warp_columns_ / ptx::kMmaColumns, step, product_.type)};
+            load_right(right_place(stage), warp_columns_ / ptx::kMmaColumns, step,
+                       product_.right_codes.value_or(product_.type))};
   }
 
   void multiply(const ptx::Accumulators& sums, std::span<const Value> left, std::span<const Value> right) const {

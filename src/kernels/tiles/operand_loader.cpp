@@ -13,6 +13,7 @@ OperandLoader::OperandLoader(KernelWriter& kernel, const Product& product, Side 
       operand_(side == Side::Left ? product.left : product.right),
       window_(side == Side::Left && product.window ? &*product.window : nullptr),
       tile_(tile),
+      element_bytes_(side == Side::Right && product.right_codes ? 1 : size_of(product.type)),
       own_row_(ptx::thread_index() / tile.chunks_per_row()),
       own_chunk_(ptx::thread_index() % tile.chunks_per_row()) {
   if (side == Side::Right && product.quantized) {
@@ -21,7 +22,6 @@ OperandLoader::OperandLoader(KernelWriter& kernel, const Product& product, Side 
     return;
   }
   const Dim& count = side == Side::Left ? product.rows : product.columns;
-  const int element_bytes = size_of(product.type);
   const int rows_per_pass = threads / tile.chunks_per_row();
   const bool is_whole = kernel.context().specialized() && count.is_multiple_of(tile.rows());
   const ptx::Value first = ptx::convert(rows.first, kernel.index_type()) +
@@ -33,7 +33,7 @@ OperandLoader::OperandLoader(KernelWriter& kernel, const Product& product, Side 
     const auto further = static_cast<int>(column_of_tile_row(tile_row, rows.run).integer());
     const Dim row = Dim::axis(1, count) + further;
     const ptx::Address row_start =
-        kernel.element(start, element_bytes, operand_.offset.at(Index{Dim::axis(0, product.batch), row, row}), axes);
+        kernel.element(start, element_bytes_, operand_.offset.at(Index{Dim::axis(0, product.batch), row, row}), axes);
     Row& entry = rows_.emplace_back(window_ ? window_row(row_start, first + further) : Row{0, row_start});
     entry.tile_row = tile_row;
     entry.exists = is_whole ? ptx::Value(true) : first + further < kernel.size(count);
@@ -49,7 +49,7 @@ OperandLoader::Row OperandLoader::window_row(const ptx::Address& start, const pt
     row.corner.push_back(position[axis + 1] * window_->conv.strides[axis] - kernel_.size(window_->conv.pads[axis]));
     offset = ptx::fma(row.corner.back(), kernel_.size(window_->strides[axis + 1]), offset);
   }
-  row.start = start.element(offset, size_of(product_.type));
+  row.start = start.element(offset, element_bytes_);
   return row;
 }
 
@@ -58,8 +58,7 @@ bool OperandLoader::is_weight() const { return kernel_.context().graph()[operand
 void OperandLoader::prefetch(const ptx::Value& begin, const ptx::Value& end) const {
   constexpr int kLineBytes = 128;
   const int tile_bytes = tile_.chunks_per_row() * kChunkBytes;
-  const ptx::Value last =
-      ptx::min(end * tile_bytes, kernel_.size(product_.depth * size_of(product_.type), ptx::Type::I32));
+  const ptx::Value last = ptx::min(end * tile_bytes, kernel_.size(product_.depth * element_bytes_, ptx::Type::I32));
   ptx::for_range(begin * tile_bytes + own_chunk_ * kLineBytes, last, tile_.chunks_per_row() * kLineBytes,
                  [&](const ptx::Value& byte) {
                    for (const Row& row : rows_) ptx::prefetch_to_l2(row.start + byte, row.exists);
@@ -72,8 +71,7 @@ void OperandLoader::copy(ptx::ChunkCopies& copies, const ptx::Address& to, const
     return copies.finish_later(
         [=, this, words = expanding_->fetch(depth_tile, wanted)] { expanding_->store(words, to, wanted); });
   }
-  const int element_bytes = size_of(product_.type);
-  const int chunk = kChunkBytes / element_bytes;
+  const int chunk = kChunkBytes / element_bytes_;
   const int tile_depth = tile_.chunks_per_row() * chunk;
   const ptx::Type type = kernel_.index_type();
   const ptx::Value tile_start = ptx::convert(depth_tile, type).assume_natural() * tile_depth;
@@ -84,7 +82,7 @@ void OperandLoader::copy(ptx::ChunkCopies& copies, const ptx::Address& to, const
 
   if (!window_) {
     for (const Row& row : rows_) {
-      const ptx::Address from = row.start.element(own_start, element_bytes).element(tile_start, element_bytes);
+      const ptx::Address from = row.start.element(own_start, element_bytes_).element(tile_start, element_bytes_);
       copies.copy(tile_.at(to, own_row_, own_chunk_, row.tile_row), from, wanted & row.exists, inside_depth);
     }
     return;
@@ -113,7 +111,7 @@ void OperandLoader::copy(ptx::ChunkCopies& copies, const ptx::Address& to, const
                          ptx::bitcast(kernel_.size(window_->input[axis + 1]), unsigned_type));
     }
     const ptx::Address from =
-        (is_uniform ? row.start.element(own_start, element_bytes) : row.start).element(offset, element_bytes);
+        (is_uniform ? row.start.element(own_start, element_bytes_) : row.start).element(offset, element_bytes_);
     copies.copy(tile_.at(to, own_row_, own_chunk_, row.tile_row), from, wanted & row.exists, inside, has_short_pixels);
   }
 }

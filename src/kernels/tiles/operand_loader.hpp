@@ -44,6 +44,7 @@ class OperandLoader {
   const Product::Operand& operand_;
   const Window* window_;
   const ptx::SharedTile& tile_;
+  int element_bytes_;
   ptx::Value own_row_;
   ptx::Value own_chunk_;
   std::vector<Row> rows_;

@@ -14,6 +14,13 @@ Shape without_channels(Shape sizes) {
   return sizes;
 }
 
+// With channels last. A value's own strides may be anything along an axis of one element.
+Shape pixel_strides(const Shape& shape) {
+  Shape strides = row_major_strides(concatenate(without_channels(shape), Shape{shape[1]}));
+  strides.pop_back();
+  return strides;
+}
+
 }  // namespace
 
 Product::Product(const Group& group, const Graph& graph)
@@ -41,12 +48,13 @@ Product::Product(const Group& group, const Graph& graph)
   const Shape& weights = graph[node.inputs[1]].shape;
   window = Window{without_channels(graph[node.outputs[0]].shape),
                   without_channels(input.shape),
-                  without_channels(strides_of(input)),
+                  pixel_strides(input.shape),
                   {weights.begin() + 2, weights.end()},
                   weights[1],
                   std::get<Conv>(node.primitive)};
   depth = product(window->size) * window->channels;
   type = input.type;
+  if (graph[node.inputs[1]].type != type) right_codes = graph[node.inputs[1]].type;
   left = {node.inputs[0], axes[kBatchAxis] * window->channels};
   right = {node.inputs[1], (axes[kBatchAxis] * columns + axes[kColumnAxis]) * depth};
 }

@@ -40,6 +40,7 @@ struct Product {
   DType type;
   Operand left;
   Operand right;
+  std::optional<DType> right_codes;  // if the right operand is stored in these 8 bits rather than in `type`
   std::optional<Window> window;
   const MatMul* quantized = nullptr;  // set if `right` holds only codes
 };

@@ -258,7 +258,9 @@ bool choose_stages(HaloTactic& tactic, const Product& product, const Target& tar
     if (!fits()) --stages;
   };
   tactic.weight_stages = static_cast<int>(std::min<int64_t>(product.depth.constant() / product.row_elements(), 1000));
-  tactic.holds_weights = provably_le(product.columns, tactic.columns) && fits();
+  constexpr int kMostHeldStages = 22;  // each has two barriers, of which the simulated driver tracks only so many
+  tactic.holds_weights =
+      provably_le(product.columns, tactic.columns) && tactic.weight_stages <= kMostHeldStages && fits();
   if (!tactic.holds_weights) tactic.weight_stages = 4;
   if (!fits()) return false;
   grow(tactic.holds_weights ? tactic.patch_stages : tactic.weight_stages, tactic.holds_weights ? 6 : 9);
