@@ -82,6 +82,16 @@ def test_an_output_too_large_for_the_gpu():
     assert_close(session.run(None, {"x": np.float32([7]), "shape": np.int64([3])})[0], [7, 7, 7])
 
 
+@pytest.mark.simulator
+@pytest.mark.parametrize("call", ["cuLinkCreate", "cuModuleLoadData"])
+def test_compiling_that_fails_inside_a_run_is_tried_again_by_the_next(call):
+    g, x = Graph(), random([2, 3, 5])
+    session = default_session(g.model(g.Mul(g.input("x", np.float32, None), random([5]))), kiln_cache="0")
+    with cuda.failing(call, cuda.OUT_OF_MEMORY):
+        assert "out of memory" in error_of(session, lambda: session.run(None, {"x": x}))
+    assert_close(session.run(None, {"x": x})[0], x * random([5]))
+
+
 @pytest.mark.parametrize("rows", [200, 80])
 def test_an_input_or_an_output_beyond_the_arenas_limit(rows):
     session = default_session(affine_model(), **{"arena.max_mem": "4K"})

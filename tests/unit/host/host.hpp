@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <numeric>
 
+#include "../../../sim/kiln_sim.h"
 #include "base/platform.hpp"
 
 namespace kiln {
@@ -25,6 +26,14 @@ inline void simulate_unless_there_is_a_driver() {
   static char setting[] = "KILN_SIMULATE=sm_86";
   putenv(setting);
 }
+
+inline void* simulated_function(const char* name) {
+  std::string reason;
+  const auto path =
+      std::filesystem::path(own_binary_path()).replace_filename(kWindows ? "kiln_sim.dll" : "libkiln_sim.so");
+  return find_symbol(open_library(path.string(), reason), name);
+}
+#define SIMULATOR(name) reinterpret_cast<decltype(&(name))>(simulated_function(#name))
 
 inline std::vector<float> ramp(float first, int64_t count = kSize) {
   std::vector<float> values(count);

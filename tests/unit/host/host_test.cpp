@@ -81,6 +81,27 @@ TEST_F(Host, ThreadsShareOneSessionWhileOthersComeAndGo) {
   for (int thread = 0; thread < 6; ++thread) threads.emplace_back(work, thread);
 }
 
+TEST_F(Host, EnvironmentsComeAndGoWithoutALeak) {
+  if (environment_variable("KILN_SIMULATE").empty()) GTEST_SKIP() << "needs the simulated driver";
+  std::vector<std::pair<uint64_t, uint64_t>> live;
+  for (int round = 0; round < 10; ++round) {
+    {
+      Ort::SyncStream stream = device.CreateSyncStream();
+      Ort::Session session =
+          open({{"user_compute_stream", std::to_string(reinterpret_cast<uintptr_t>(stream.GetHandle()))}});
+      std::vector<float> values = ramp(static_cast<float>(round), 100);
+      const Ort::Value x = wrap(values);
+      const auto y = session.Run({}, kInputNames, &x, 1, kOutputNames, 1);
+      ASSERT_EQ(y[0].GetTensorData<float>()[99], 2 * values[99]);
+    }
+    device = Ort::ConstEpDevice(nullptr);
+    env = Ort::Env(nullptr);
+    live.emplace_back(SIMULATOR(kiln_sim_live_allocations)(), SIMULATOR(kiln_sim_live_handles)());
+    SetUp();
+  }
+  EXPECT_THAT(live, testing::Each(testing::Pair(0U, 0U)));
+}
+
 TEST_F(Host, SaysWhyItCannotUseOtherHardware) {
   const OrtApi& api = Ort::GetApi();
   const OrtHardwareDevice* const processor = env.GetEpDevices().front().Device();

@@ -6,15 +6,12 @@
 #include <atomic>
 #include <thread>
 
-#include "../../../sim/kiln_sim.h"
 #include "host/host.hpp"
 
 namespace kiln {
 namespace {
 
 using testing::HasSubstr;
-
-#define SIMULATOR(name) reinterpret_cast<decltype(&name)>(find_symbol(simulator, #name))
 
 // Empty for success.
 std::string message_of(OrtStatus* status) { return status != nullptr ? Ort::Status(status).GetErrorMessage() : ""; }
@@ -48,8 +45,6 @@ class Interop : public Host {
     if (environment_variable("KILN_SIMULATE").empty()) GTEST_SKIP() << "needs the simulated driver";
     if (base->GetApi(26) == nullptr) GTEST_SKIP() << "needs ONNX Runtime 1.26";
     api = base->GetApi(26)->GetInteropApi();
-    std::string reason;
-    simulator = open_library(std::filesystem::path(own_binary_path()).replace_filename("libkiln_sim.so"), reason);
     Ort::ThrowOnError(api->CreateExternalResourceImporterForDevice(device, &importer));
   }
 
@@ -100,7 +95,6 @@ class Interop : public Host {
 
   static constexpr size_t kOffset = 256;
   const OrtInteropApi* api = nullptr;
-  void* simulator = nullptr;
   OrtExternalResourceImporter* importer = nullptr;
 };
 
