@@ -219,6 +219,19 @@ class Narrowing {
     return entry->second;
   }
 
+  // Of quantised weights that became fp16. Kernels expand those two at a time only if their scales are fp16 too.
+  std::optional<ValueId> block_scales_of(const Node& node) const {
+    const auto* map = std::get_if<Map>(&node.primitive);
+    if (!map || roles_[node.outputs[0]] != Role::Narrow || !is_constant_[node.outputs[0]] || map->body.op() != Op::Mul)
+      return std::nullopt;
+    const Expr& scale = map->body.operand(1);
+    const bool has_codes = contains(map->body.operand(0), [](const Expr& part) {
+      return part.op() == Op::Load && bits_of(part.storage_type()) <= 8;
+    });
+    const bool is_blocked = is_view(scale) && scale.storage_type() == DType::F32 && std::popcount(scale.axes()) > 1;
+    return has_codes && is_blocked ? std::optional(scale.id()) : std::nullopt;
+  }
+
   void narrow(Node& node) {
     const bool is_half_product = runs_in_half(node);
     for (const ValueId output : node.outputs) {
@@ -230,10 +243,11 @@ class Narrowing {
       for (ValueId& input : node.inputs) input = in_half(input);
       if (auto* matmul = std::get_if<MatMul>(&node.primitive)) matmul->operand_type = DType::F16;
     }
+    const std::optional<ValueId> scales = block_scales_of(node);
     for (Expr* expr : expressions_of(node.primitive)) {
       *expr = rewrite(*expr, [&](const Expr& part) {
         if (part.op() != Op::Load) return part;
-        return graph_.load(is_half_product ? in_half(part.id()) : part.id(),
+        return graph_.load(is_half_product || part.id() == scales ? in_half(part.id()) : part.id(),
                            std::vector<Expr>(part.operands().begin(), part.operands().end()));
       });
     }

@@ -7,6 +7,7 @@ from references import conv
 import onnxruntime_ep_kiln as kiln
 from support import Graph, assert_close, check, kiln_session, random
 from support.plans import check_plan, kernels, steps
+from support.quantized import BlockWeights
 
 # Without fusion every value is stored, so one that is wrongly narrowed shows.
 fused_and_not = pytest.mark.parametrize("fusion", [0, 1])
@@ -40,6 +41,23 @@ def test_products_of_one_input_are_still_merged(tmp_path):
     model = g.model(dense(g, g.MatMul(g.Softmax(scores), value)))
     check_plan(tmp_path, model, {"x": random([1, 12, 32])}, tolerance=4e-3, kiln_precision="fp16")
     assert kernels(tmp_path) == ["pointwise", "matmul", "attention", "matmul"]
+
+
+@pytest.mark.parametrize("rows", [1, 18])
+def test_quantised_weights_stay_packed_and_get_fp16_scales(tmp_path, rows):
+    weights, g = BlockWeights(512, 64, 4, 32, None, np.float32), Graph()
+    model = g.model(weights.nbits(g, g.input("x", np.float32, [rows, 512])))
+    feeds = {"x": random([rows, 512])}
+    check_plan(tmp_path, model, feeds, reference=lambda x: x @ weights.values, tolerance=2e-3, kiln_precision="fp16")
+    (counts,) = kiln.statistics(kiln_session(model, kiln_precision="fp16"))
+    assert counts["weight_bytes"] == 512 * 64 // 2 + 2 * 16 * 64
+
+
+def test_an_int8_product_stays_exact(tmp_path):
+    g = Graph()
+    x = g.DequantizeLinear(g.QuantizeLinear(g.input("x", np.float32, [20, 64]), 0.03, np.int8(0)), 0.03)
+    model = g.model(g.MatMul(x, g.DequantizeLinear(random([64, 32], np.int8), random([32], low=0.01, high=0.02))))
+    check_plan(tmp_path, model, {"x": random([20, 64])}, tolerance=1e-5, kiln_precision="fp16", optimize=False)
 
 
 @fused_and_not

@@ -128,7 +128,9 @@ class Reference:
 
     def __init__(self, folder):
         self.decoder = json.loads((folder / "genai_config.json").read_text("utf-8"))["model"]["decoder"]
-        self.session = cpu_session(with_floats_as(onnx.load(folder / "model.onnx"), np.float32))
+        model = with_floats_as(onnx.load(folder / "model.onnx"), np.float32)
+        del model.graph.value_info[:]  # The CPU provider trusts these, and the spelt-out norms' are wrong.
+        self.session = cpu_session(model)
 
     def caches(self, batch, length, dtype):
         shape = [batch, self.decoder["num_key_value_heads"], length, self.decoder["head_size"]]
