@@ -14,7 +14,7 @@ import numpy as np
 from bench import kiln, models
 from bench.jobs import JobError, Turns, run_job
 from bench.measure import Result
-from bench.options import ROOT, Variant, make_parser, parse
+from bench.options import Variant, make_parser, parse
 from bench.report import Report
 
 _PYTORCH_TIMEOUT_S = 400
@@ -72,9 +72,6 @@ def _measure(task: kiln.Task, variant: Variant, options: argparse.Namespace) -> 
 
 def main() -> int:
     parser = make_parser("generation", __doc__)
-    parser.add_argument(
-        "--cache", type=Path, default=ROOT / "build" / "models", metavar="FOLDER", help="for the exported models"
-    )
     options = parse(parser, _ROWS)
     report = Report(options, [])
     names = {row: row.rpartition("-")[0] for row in options.names}

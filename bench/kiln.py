@@ -15,12 +15,21 @@ import numpy as np
 
 from bench import bus
 from bench.jobs import JobError, Turns, run_job
-from bench.measure import Array, Launch, Result, excess_error, median_milliseconds, relative_error
+from bench.measure import (
+    Array,
+    Launch,
+    Result,
+    excess_error,
+    median_milliseconds,
+    median_milliseconds_after_pauses,
+    relative_error,
+)
 from bench.options import ROOT, Variant
 
 _NVIDIA = 0x10DE
 _FLOAT8E4M3FN = 17
 _PROFILED_RUNS = 3
+CALLERS = ("numpy", "every-200ms")
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,7 @@ class Task:
     model: Path
     data: Path  # An .npz file: the model's inputs by name, and its first output as "expected".
     tolerance: float
+    caller: str = ""  # One of CALLERS, or none for back-to-back calls with tensors on the GPU.
 
 
 def import_plugin() -> ModuleType:
@@ -90,10 +100,13 @@ class BoundSession:
         tensors = sum(value.tensor_size_in_bytes() for value in [*self._inputs.values(), self._output])
         return int(tensors + sum(partition["weight_bytes"] + partition["scratch_bytes"] for partition in held))
 
+    def output(self) -> Array:
+        return np.asarray(self._output.numpy())
+
     def error(self) -> float:
         if self._unquantized is not None:
-            return excess_error(self._output.numpy(), self._expected, self._unquantized)
-        return relative_error(self._output.numpy(), self._expected)
+            return excess_error(self.output(), self._expected, self._unquantized)
+        return relative_error(self.output(), self._expected)
 
 
 def last_run(trace: Path, runs: int) -> list[Launch]:
@@ -121,6 +134,17 @@ def _remarks_on_limits(session: BoundSession, provider_options: dict[str, str], 
     return remarks
 
 
+def _time(session: BoundSession, caller: str, data: dict[str, Array]) -> float:
+    if caller == "every-200ms":
+        return median_milliseconds_after_pauses(session.run, 0.2)
+    if caller != "numpy":
+        return median_milliseconds(session.run)
+    call = partial(session.session.run, None, {"input": data["input"]})
+    if not np.array_equal(call()[0], session.output()):
+        raise ValueError("plain run gives another result than the bound one")
+    return median_milliseconds(call)
+
+
 def _measure(task: Task, variant: Variant, options: argparse.Namespace, turns: Turns) -> Result:
     import onnxruntime  # noqa: F401 (so that importing it does not count as start-up)
 
@@ -146,7 +170,7 @@ def _measure(task: Task, variant: Variant, options: argparse.Namespace, turns: T
     milliseconds = None
     if not simulated:
         turns.monopolise()
-        milliseconds = median_milliseconds(session.run)
+        milliseconds = _time(session, task.caller, data)
     remarks = [] if options.cpu else _remarks_on_limits(session, variant.provider_options, simulated)
     if profiled:
         for _ in range(_PROFILED_RUNS - 1):

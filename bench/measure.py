@@ -72,3 +72,11 @@ def _durations(call: Callable[[], object], seconds: float, least_calls: int) -> 
 def median_milliseconds(call_and_wait: Callable[[], object]) -> float:
     _durations(call_and_wait, 0.05, 3)  # Brings the GPU's clocks up.
     return 1e3 * statistics.median(_durations(call_and_wait, 0.15, 9))
+
+
+def median_milliseconds_after_pauses(call_and_wait: Callable[[], object], pause_s: float) -> float:
+    durations = []
+    for _ in range(11):
+        time.sleep(pause_s)
+        durations += _durations(call_and_wait, 0, 1)
+    return 1e3 * statistics.median(durations)

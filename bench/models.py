@@ -5,6 +5,7 @@ import hashlib
 import os
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,7 @@ import numpy as np
 from bench import kiln
 from bench.jobs import JobError, Turns, run_job
 from bench.measure import Array, Result, relative_error
-from bench.options import PEERS, ROOT, make_parser, parse
+from bench.options import PEERS, make_parser, parse
 from bench.report import Report, format_table
 
 # Each lies above fp16's rounding error and below the effect of zeroing any one layer, which --audit measures.
@@ -38,8 +39,13 @@ TOLERANCES = {
 _BF16_TOLERANCE = 0.4  # For the peer's 4-bit kernel, which works in bf16.
 _PYTORCH_TIMEOUT_S = 400
 _SOURCES = ("zoo.py", "decoder.py")
+_export_locks: dict[str, threading.Lock] = {}
 
 # The jobs import PyTorch themselves: every process loads this module, and Kiln's must start quickly.
+
+
+def tolerance_of(name: str) -> float:
+    return TOLERANCES[name.removesuffix("-fp32")]
 
 
 def _export(name: str, path: Path, _turns: Turns) -> None:
@@ -69,9 +75,12 @@ def _measure_peer(name: str, peer: str, turns: Turns) -> Result:
 
     from bench import decoder, pytorch, zoo
 
-    model, sample, tolerance = zoo.build(name).cuda(), zoo.fresh_input(name).cuda(), TOLERANCES[name]
+    model, sample, tolerance = zoo.build(name).cuda(), zoo.fresh_input(name).cuda(), tolerance_of(name)
     expected = pytorch.reference(model.float(), [sample])
-    model.half()
+    if name.endswith("-fp32"):
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+    else:
+        model.half()
     if isinstance(model, decoder.Decoder):
         if model.head.quantized:
             model.use_int4_kernels()
@@ -114,33 +123,38 @@ def exported(name: str, options: argparse.Namespace, progress: Callable[[str], N
     folder: Path = options.cache / name
     model, stamp = folder / "model.onnx", folder / "source.sha256"
     source = hashlib.sha256(b"".join(Path(__file__).with_name(file).read_bytes() for file in _SOURCES)).hexdigest()
-    if not (model.exists() and stamp.exists() and stamp.read_text() == source):
-        folder.mkdir(parents=True, exist_ok=True)
-        stamp.unlink(missing_ok=True)
-        log = options.results / f"{name}.export.log"
-        environment = {} if name.startswith("llm") else {"CUDA_VISIBLE_DEVICES": ""}  # Their weights are drawn there.
-        run_job(partial(_export, name, model), log, _PYTORCH_TIMEOUT_S, environment)
-        stamp.write_text(source)
-        progress(f"exported {name}")
+    with _export_locks.setdefault(name, threading.Lock()):
+        if not (model.exists() and stamp.exists() and stamp.read_text() == source):
+            folder.mkdir(parents=True, exist_ok=True)
+            stamp.unlink(missing_ok=True)
+            log = options.results / f"{name}.export.log"
+            # A language model's weights are drawn on the GPU.
+            environment = {} if name.startswith("llm") else {"CUDA_VISIBLE_DEVICES": ""}
+            run_job(partial(_export, name, model), log, _PYTORCH_TIMEOUT_S, environment)
+            stamp.write_text(source)
+            progress(f"exported {name}")
     return model
 
 
-def _run_kiln(name: str, options: argparse.Namespace, report: Report) -> None:
+def run_kiln(row: str, options: argparse.Namespace, report: Report) -> None:
+    """A row is a model's name, and then perhaps one of `kiln.CALLERS`."""
+    caller = next((each for each in kiln.CALLERS if row.endswith(f"-{each}")), "")
+    name = row.removesuffix(f"-{caller}")
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(options.variants)) as pool:
-        data, log = Path(folder) / "data.npz", options.results / f"{name}.reference.log"
+        data, log = Path(folder) / "data.npz", options.results / f"{row}.reference.log"
         reference = pool.submit(run_job, partial(write_reference, name, data), log, _PYTORCH_TIMEOUT_S)
         try:
-            task = kiln.Task(name, exported(name, options, report.progress), data, TOLERANCES[name])
+            task = kiln.Task(row, exported(name, options, report.progress), data, tolerance_of(name), caller)
             report.machine = reference.result()
         except JobError as error:
-            report.fail(name, f"PyTorch could not export or run the model: {error}")
+            report.fail(row, f"PyTorch could not export or run the model: {error}")
             return
         results = pool.map(lambda variant: kiln.measure(task, variant, options), options.variants)
         for variant, result in zip(options.variants, results):
-            report.add(name, variant.name, result)
+            report.add(row, variant.name, result)
 
 
-def _run_peer(name: str, peer: str, options: argparse.Namespace, report: Report) -> None:
+def run_peer(name: str, peer: str, options: argparse.Namespace, report: Report) -> None:
     log = options.results / f"{name}.{peer}.log"
     # Inductor would start a worker a core for every model.
     environment = {"TORCHINDUCTOR_COMPILE_THREADS": str(max(2, 2 * (os.cpu_count() or 1) // len(options.names)))}
@@ -183,9 +197,6 @@ def main() -> int:
         metavar=",".join(PEERS),
         help="also time eager PyTorch (cuBLAS and cuDNN), Inductor, or its max-autotune mode, each as a CUDA graph",
     )
-    parser.add_argument(
-        "--cache", type=Path, default=ROOT / "build" / "models", metavar="FOLDER", help="for the exported models"
-    )
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--export-only", action="store_true", help="stop after exporting")
     mode.add_argument("--audit", action="store_true", help="only test that zeroing any one layer fails the check")
@@ -198,9 +209,9 @@ def main() -> int:
         if options.export_only:
             print(*pool.map(lambda name: exported(name, options, report.progress), options.names), sep="\n")
             return 0
-        work = [pool.submit(_run_kiln, name, options, report) for name in options.names]
+        work = [pool.submit(run_kiln, name, options, report) for name in options.names]
         for peer in options.peers:
-            work += [peer_pool.submit(_run_peer, name, peer, options, report) for name in options.names]
+            work += [peer_pool.submit(run_peer, name, peer, options, report) for name in options.names]
         for future in work:
             future.result()
     return report.finish("start s/MiB", _start_and_memory)

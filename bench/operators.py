@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +63,16 @@ def depthwise(batch: int, side: int, channels: int, size: int, stride: int = 1) 
     return convolution(batch, side, side, channels, channels, size, stride, groups=channels)
 
 
-def attention(batch: int, heads: int, length: int, head_size: int) -> Operator:
+def _attend_with(backend: str, functional: Any, query: Any, key: Any, value: Any) -> Any:
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    # Neither cuDNN nor FlashAttention takes the reference's fp32.
+    allowed = [backend] if query.is_cuda and query.element_size() == 2 else ["EFFICIENT_ATTENTION", "MATH"]
+    with sdpa_kernel([getattr(SDPBackend, name) for name in allowed]):
+        return functional.scaled_dot_product_attention(query, key, value)
+
+
+def attention(batch: int, heads: int, length: int, head_size: int, backend: str = "CUDNN_ATTENTION") -> Operator:
     nodes = f"""
         keys = Transpose<perm=[0,1,3,2]>(k)
         scores = MatMul(q, keys)
@@ -73,7 +83,7 @@ def attention(batch: int, heads: int, length: int, head_size: int) -> Operator:
         y = MatMul(probabilities, v)"""
     return Operator(
         nodes,
-        lambda f, q, k, v: f.scaled_dot_product_attention(q, k, v),
+        partial(_attend_with, backend),
         dict.fromkeys("qkv", (batch, heads, length, head_size)),
         flops=4 * batch * heads * length * length * head_size,
         tolerance=0.03,  # Where one key dominates, an output is tens of times the RMS.
@@ -112,6 +122,7 @@ OPERATORS = {
     **_named(convolution, (1, 720, 1280, 64, 64, 3), (1, 128, 128, 512, 512, 3), (1, 512, 512, 128, 128, 3)),
     **_named(depthwise, (1, 112, 96, 3, 2), (1, 14, 672, 5), (32, 56, 144, 3)),
     **_named(attention, (4, 16, 4096, 128), (8, 12, 512, 64), (1, 8, 1500, 64), (1, 12, 197, 64), (1, 12, 128, 32)),
+    "attention-4x16x4096x128-flash": attention(4, 16, 4096, 128, "FLASH_ATTENTION"),  # Its peer is FlashAttention-2.
     **_named(softmax, (32768, 1024), (64, 32000)),
     **_named(layer_norm, (4096, 768), (8192, 4096)),
 }

@@ -70,6 +70,9 @@ def make_parser(benchmark: str, description: str | None) -> argparse.ArgumentPar
         metavar="FOLDER",
         help=f"for logs and profiles (default: build/bench/{benchmark})",
     )
+    parser.add_argument(
+        "--cache", type=Path, default=ROOT / "build" / "models", metavar="FOLDER", help="for the exported models"
+    )
     return parser
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from bench import kiln, models
 from bench.jobs import JobError, Turns, run_job
 from bench.measure import Result, excess_error
-from bench.options import ROOT, make_parser, parse
+from bench.options import make_parser, parse
 from bench.report import Report, format_table
 
 _PYTORCH_TIMEOUT_S = 400
@@ -88,9 +88,6 @@ def _prepare_product(form_name: str, task: kiln.Task, turns: Turns) -> tuple[str
 
 def main() -> int:
     parser = make_parser("quantized", __doc__)
-    parser.add_argument(
-        "--cache", type=Path, default=ROOT / "build" / "models", metavar="FOLDER", help="for the exported models"
-    )
     parser.add_argument("--audit", action="store_true", help="only test that zeroing any one layer fails the check")
     options = parse(parser, [*_MODELS, *_PRODUCTS])
     if options.audit:

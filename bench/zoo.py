@@ -136,7 +136,9 @@ def _initialise(path: str, layer: nn.Module) -> None:
 
 @torch.no_grad()
 def build(name: str) -> nn.Module:
-    """The model in fp16. Every process gets the same weights."""
+    """The model in fp16, unless its name ends in -fp32. Every process gets the same weights."""
+    if name.endswith("-fp32"):
+        return build(name.removesuffix("-fp32")).float()
     torch.manual_seed(0)
     model = ENTRIES[name].construct()
     for path, layer in model.named_modules():
@@ -153,5 +155,6 @@ def build(name: str) -> nn.Module:
 def fresh_input(name: str) -> Tensor:
     """A random input that differs from call to call and from run to run."""
     torch.default_generator.seed()
-    tensor = ENTRIES[name].sample(ENTRIES[name].input_shape)
-    return tensor.half() if tensor.is_floating_point() else tensor
+    entry = ENTRIES[name.removesuffix("-fp32")]
+    tensor = entry.sample(entry.input_shape)
+    return tensor.half() if tensor.is_floating_point() and not name.endswith("-fp32") else tensor

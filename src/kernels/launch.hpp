@@ -39,6 +39,7 @@ struct Kernel {
   int threads = 0;
   int shared_bytes = 0;                      // all of it dynamic
   int cluster_blocks = 1;                    // along x, as the PTX itself requires
+  int carve_out_percent = -1;                // see Geometry; -1 leaves it to the driver
   Fingerprint key;                           // of all the above
   std::shared_ptr<const Launcher> launcher;  // of a custom operator, which has no PTX
 };

@@ -62,12 +62,12 @@ Module load_module(const Kernel& kernel, Services& services) {
   return {context, module};
 }
 
-// The share of a processor's shared memory that a target with less than the device's may use, or -1. The driver rounds
-// it up to a size that the hardware has.
-int carve_out_percent(const Services& services) {
+// The share of a processor's shared memory that a target with less than the device's may use, or else the kernel's
+// wish. The driver rounds it up to a size that the hardware has.
+int carve_out_percent(const Kernel& kernel, const Services& services) {
   const int whole = services.context().device().target.shared_bytes_per_processor;
   const int wanted = services.target.shared_bytes_per_processor;
-  return wanted < whole ? 100 * wanted / whole : -1;
+  return wanted < whole ? 100 * wanted / whole : kernel.carve_out_percent;
 }
 
 LoadedKernel load_kernel(const Kernel& kernel, Services& services) {
@@ -79,7 +79,7 @@ LoadedKernel load_kernel(const Kernel& kernel, Services& services) {
     KILN_CUDA(cuFuncSetAttribute, loaded.function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
               kernel.shared_bytes);
   }
-  if (const int percent = carve_out_percent(services); percent >= 0) {
+  if (const int percent = carve_out_percent(kernel, services); percent >= 0) {
     KILN_CUDA(cuFuncSetAttribute, loaded.function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, percent);
   }
   KILN_CUDA(cuFuncGetAttribute, &loaded.total_shared_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, loaded.function);
@@ -95,7 +95,8 @@ KernelPtr KernelStore::load(const Kernel& kernel, Services& services) {
   services.background.throw_if_cancelled();
   if (kernel.launcher)
     return std::make_shared<LoadedKernel>(LoadedKernel{.name = kernel.name, .launcher = kernel.launcher});
-  const std::shared_ptr<Entry> entry = entry_for(kernel.key.then(static_cast<uint64_t>(carve_out_percent(services))));
+  const std::shared_ptr<Entry> entry =
+      entry_for(kernel.key.then(static_cast<uint64_t>(carve_out_percent(kernel, services))));
   const std::lock_guard lock(entry->loading);
   if (!entry->kernel.function) {
     const ContextScope scope(services.context());

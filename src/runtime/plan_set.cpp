@@ -270,6 +270,8 @@ ProgramPtr PlanSet::with_branches_if_faster(const ProgramPtr& in_line, Plan plan
   const EngineOptions& options = services_.options;
   if (options.max_aux_streams >= 0 || !options.user_aux_streams.empty() || !options.cuda_graphs) return nullptr;
   if (plan.stages.size() != 1 || std::ranges::any_of(weights_, &Weight::on_host)) return nullptr;
+  // Sizes that keep changing are patched in while the GPU runs, which needs one line.
+  if (specialty.free_count(graph_) > 0) return nullptr;
   // The race runs on made-up data, which an app's operator may not survive.
   if (std::ranges::any_of(plan.kernels, [](const Kernel& kernel) { return kernel.launcher != nullptr; }))
     return nullptr;

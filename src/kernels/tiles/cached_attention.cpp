@@ -95,8 +95,9 @@ class CachedAttentionKernel {
     softmax.join_warps(outputs, owner_, tactic_.owners(), slice_, tactic_.slices());
     if (split_count() != 1) ptx::if_then(busy_splits > 1, [&] { join_blocks(softmax, outputs, busy_splits); });
     write(softmax, outputs);
-    kernel_.launch("cached_attention",
-                   {{row_tiles_ * shape_.heads(), split_count(), 1}, tactic_.threads(), tiles_.bytes});
+    kernel_.launch(
+        "cached_attention",
+        {{row_tiles_ * shape_.heads(), split_count(), 1}, tactic_.threads(), tiles_.bytes, 1, 1, tactic_.decodes});
   }
 
  private:
@@ -249,7 +250,7 @@ class CachedAttentionKernel {
     }
     if (!softmax.takes_products()) apply_score(scores, first_key);
     hide_unseen(scores, first_key);
-    OnlineSoftmax::rescale(outputs, softmax.weigh(scores));
+    softmax.weigh(scores, outputs);
     for (int step = 0; step < tactic_.warp_keys * size_of(type) / (ptx::kChunksPerStep * kChunkBytes); ++step) {
       const Values values = ptx::load_right_transposed(place(CacheAccess::kValues), outputs.column_tiles(), step, type);
       ptx::multiply(outputs, ptx::as_left(scores, step, type), values, type);
@@ -371,7 +372,8 @@ class CachedAttentionKernel {
 // The largest tiles that fit.
 CacheTactic choose_tactic(const CacheShape& shape, const Target& target) {
   // A larger block would keep the kernels around it from sharing its processor.
-  const int most_bytes = std::min(target.shared_bytes_per_block, target.shared_bytes_per_processor * 5 / 8);
+  const int most_bytes =
+      std::min(target.shared_bytes_per_block, target.shared_bytes_per_processor * kStreamCarveOutPercent / 100);
   const int row_bytes = shape.chunks * kChunkBytes;
   for (const bool decodes : {true, false}) {
     for (int warps = decodes ? 8 : 4; warps >= 1; warps /= 2) {

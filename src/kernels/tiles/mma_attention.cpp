@@ -166,7 +166,8 @@ class MmaAttention {
                       ptx::load_right({tiles_.key, keys_in(stage), warp_key_, 0}, scores.column_tiles(), step, type_),
                       type_);
       }
-      OnlineSoftmax::rescale(outputs, softmax.weigh_keys(scores, first_key + warp_key_, tactic_.keys()));
+      softmax.score(scores, first_key + warp_key_, tactic_.keys());
+      softmax.weigh(scores, outputs);
       for (int step = 0; step < tactic_.warp_keys * size_of(type_) / (ptx::kChunksPerStep * kChunkBytes); ++step) {
         const ptx::Values values = ptx::load_right_transposed({tiles_.value, values_in(stage), warp_key_, 0},
                                                               outputs.column_tiles(), step, type_);
@@ -206,7 +207,7 @@ double estimate_cycles(const AttentionTactic& tactic, const AttentionTiles& tile
   const double scores = tactic.rows() * tactic.keys();
   const double products = scores * row_bytes / 2 / target.mma_macs_per_cycle;
   const double softmax =
-      (scores * 7 + tactic.rows() * tactic.warps_along_keys * (tiles.output_tiles * 8.0 + 100)) / 128;
+      (scores * 7 + tactic.rows() * tactic.warps_along_keys * (tiles.output_tiles * 2.0 + 100)) / 128;
   const double memory = tactic.keys() * row_bytes * (tactic.warps_along_rows + 1) / 128;
   const double busy = std::max({products, memory, tactic.keys() * row_bytes / 44}) + softmax / 2;
   const double serial = std::max((products + softmax) * std::max(4.0 / tactic.warps(), 1.0) + memory / 2 + 200,
@@ -220,8 +221,16 @@ double estimate_cycles(const AttentionTactic& tactic, const AttentionTiles& tile
 std::vector<Tactic> mma_attention_tactics(const Group& group, const StepContext& context) {
   const auto& attention = std::get<Attention>(context.graph().nodes[group.anchor].primitive);
   std::vector<Tactic> tactics;
-  for (AttentionTactic tactic : std::initializer_list<AttentionTactic>{
-           {2, 4, 1}, {1, 8, 1}, {1, 4, 1}, {1, 4, 2}, {1, 2, 2}, {1, 2, 4}, {1, 1, 4}, {1, 1, 8}, {1, 1, 1}}) {
+  for (AttentionTactic tactic : std::initializer_list<AttentionTactic>{{2, 8, 1},
+                                                                       {2, 4, 1},
+                                                                       {1, 8, 1},
+                                                                       {1, 4, 1},
+                                                                       {1, 4, 2},
+                                                                       {1, 2, 2},
+                                                                       {1, 2, 4},
+                                                                       {1, 1, 4},
+                                                                       {1, 1, 8},
+                                                                       {1, 1, 1}}) {
     for (const int warp_keys : {16, 32, 64, 128}) {
       tactic.warp_keys = warp_keys;
       tactic.stages = attention.keys.range().max <= tactic.keys() ? 1 : 2;

@@ -33,6 +33,12 @@ ptx::Value finite(const ptx::Value& maximum) { return ptx::select(maximum == kMi
 ptx::Value larger(const ptx::Value& a, const ptx::Value& b) { return ptx::max(a, b); }
 ptx::Value sum(const ptx::Value& a, const ptx::Value& b) { return a + b; }
 
+Values row_of(const ptx::Accumulators& scores, int row) {
+  Values values;
+  for (int column = 0; column < 2 * scores.column_tiles(); ++column) values.push_back(scores.at(row, column).get());
+  return values;
+}
+
 const Attention& attention_of(const KernelWriter& kernel, const Group& group) {
   return std::get<Attention>(kernel.context().graph().nodes[group.anchor].primitive);
 }
@@ -58,30 +64,54 @@ ptx::Value OnlineSoftmax::factor(const ptx::Value& old_maximum, const ptx::Value
   return ptx::exp2_approximate((old_maximum - finite(maximum)) * (scale_.value_or(1) * kLog2E));
 }
 
-Values OnlineSoftmax::weigh(const ptx::Accumulators& products) {
-  const int columns = 2 * products.column_tiles();
+// Any number near the maximum serves as well, as long as no weight leaves the range of 16 bits.
+OnlineSoftmax::Rescaling OnlineSoftmax::raise_maxima(const ptx::Accumulators& scores) {
+  constexpr float kLargestExponent = 6;
   Values factors;
-  for (int row = 0; row < 2 * products.row_tiles(); ++row) {
-    Values scores;
-    for (int column = 0; column < columns; ++column) scores.push_back(products.at(row, column).get());
+  ptx::Value has_grown = false;
+  for (int row = 0; row < 2 * scores.row_tiles(); ++row) {
     const ptx::Value before = maxima_[row].get();
-    const ptx::Value maximum = larger(before, ptx::reduce_lanes(ptx::fold(scores, larger), larger, 1, kLanesPerRow));
+    const ptx::Value largest = ptx::reduce_lanes(ptx::fold(row_of(scores, row), larger), larger, 1, kLanesPerRow);
+    const ptx::Value grows = largest - before > kLargestExponent / (scale_.value_or(1) * kLog2E);
+    const ptx::Value maximum = ptx::select(grows, largest, before);
     maxima_[row].set(maximum);
     factors.push_back(factor(before, maximum));
-    for (int column = 0; column < columns; ++column) {
-      scores[column] = weight(scores[column], finite(maximum));
-      products.at(row, column).set(scores[column]);
-    }
-    sums_[row].set(ptx::fma(sums_[row].get(), factors.back(), ptx::fold(scores, sum)));
+    has_grown = has_grown | grows;
   }
-  return factors;
+  return {ptx::ballot(has_grown) != 0, factors};
 }
 
-void OnlineSoftmax::rescale(const ptx::Accumulators& outputs, const Values& factors) {
-  for (int row = 0; row < 2 * outputs.row_tiles(); ++row) {
-    for (int column = 0; column < 2 * outputs.column_tiles(); ++column)
-      outputs.at(row, column).set(outputs.at(row, column).get() * factors[row]);
+void OnlineSoftmax::exponentiate(const ptx::Accumulators& scores, const Values& factors) {
+  for (int row = 0; row < 2 * scores.row_tiles(); ++row) {
+    Values weights = row_of(scores, row);
+    const ptx::Value maximum = finite(maxima_[row].get());
+    for (int column = 0; column < 2 * scores.column_tiles(); ++column) {
+      weights[column] = weight(weights[column], maximum);
+      scores.at(row, column).set(weights[column]);
+    }
+    sums_[row].set(ptx::fma(sums_[row].get(), factors[row], ptx::fold(weights, sum)));
   }
+}
+
+void OnlineSoftmax::weigh(const ptx::Accumulators& scores, const ptx::Accumulators& outputs) {
+  const Rescaling rescaling = raise_maxima(scores);
+  rescale(outputs, rescaling);
+  exponentiate(scores, rescaling.factors);
+}
+
+OnlineSoftmax::Rescaling OnlineSoftmax::weigh(const ptx::Accumulators& scores) {
+  const Rescaling rescaling = raise_maxima(scores);
+  exponentiate(scores, rescaling.factors);
+  return rescaling;
+}
+
+void OnlineSoftmax::rescale(const ptx::Accumulators& outputs, const Rescaling& rescaling) {
+  ptx::if_then(rescaling.is_needed, [&] {
+    for (int row = 0; row < 2 * outputs.row_tiles(); ++row) {
+      for (int column = 0; column < 2 * outputs.column_tiles(); ++column)
+        outputs.at(row, column).set(outputs.at(row, column).get() * rescaling.factors[row]);
+    }
+  });
 }
 
 int OnlineSoftmax::bytes_to_join(int row_tiles, int column_tiles, int owners, int slices) {
@@ -113,7 +143,7 @@ void OnlineSoftmax::join_warps(const ptx::Accumulators& outputs, const ptx::Valu
     sums_[row].set(sums_[row].get() * factors[row]);
     maxima_[row].set(overall[row]);
   }
-  rescale(outputs, factors);
+  rescale(outputs, {true, factors});
   ptx::store_vector(sums + slice * warp_bytes, DType::F32, ptx::get_all(sums_));
   sum_across_warps(outputs, owner, owners, slice, slices);
   for (int other = 1; other < slices; ++other) {
@@ -204,7 +234,7 @@ void GroupSoftmax::apply_score(const ptx::Accumulators& products, const ptx::Val
   }
 }
 
-Values GroupSoftmax::weigh_keys(const ptx::Accumulators& products, const ptx::Value& first_key, int keys_per_tile) {
+void GroupSoftmax::score(const ptx::Accumulators& products, const ptx::Value& first_key, int keys_per_tile) {
   if (!takes_products()) apply_score(products, first_key);
   if (!attention_.keys.is_multiple_of(keys_per_tile)) {
     const ptx::Value remaining = kernel_.size(attention_.keys, ptx::Type::I32) - first_key;
@@ -217,7 +247,6 @@ Values GroupSoftmax::weigh_keys(const ptx::Accumulators& products, const ptx::Va
       }
     });
   }
-  return weigh(products);
 }
 
 void GroupSoftmax::finish(const ptx::Accumulators& outputs) {

@@ -9,7 +9,7 @@
 namespace kiln {
 
 // The softmax of flash attention, for a warp's queries: it takes the scores a tile of keys at a time, and rescales the
-// outputs so far whenever a row's maximum grows.
+// outputs so far when a row's maximum has grown by much, which soon becomes rare.
 class OnlineSoftmax {
  public:
   OnlineSoftmax(const Expr& score, int row_tiles);
@@ -17,9 +17,14 @@ class OnlineSoftmax {
   // If the score is only a factor times the product, the product may stand for it.
   bool takes_products() const { return scale_.has_value(); }
 
-  // Turns scores into weights, in place. Gives the factor for each row's outputs.
-  ptx::Values weigh(const ptx::Accumulators& scores);
-  static void rescale(const ptx::Accumulators& outputs, const ptx::Values& factors);
+  struct Rescaling {
+    ptx::Value is_needed;  // the same in the whole warp
+    ptx::Values factors;   // of each row
+  };
+  // Turns scores into weights, in place. The second form is for outputs that may not be touched yet.
+  void weigh(const ptx::Accumulators& scores, const ptx::Accumulators& outputs);
+  Rescaling weigh(const ptx::Accumulators& scores);
+  static void rescale(const ptx::Accumulators& outputs, const Rescaling& rescaling);
 
   // Joins `slices` warps that had the same queries and other keys, through shared memory that nobody uses any more.
   // Slice 0 gets the whole and the others exit.
@@ -38,6 +43,8 @@ class OnlineSoftmax {
                  const ptx::Value& has_no_keys = false);
 
  private:
+  Rescaling raise_maxima(const ptx::Accumulators& scores);
+  void exponentiate(const ptx::Accumulators& scores, const ptx::Values& factors);
   ptx::Value weight(const ptx::Value& score, const ptx::Value& maximum) const;
   ptx::Value factor(const ptx::Value& old_maximum, const ptx::Value& maximum) const;
 
@@ -53,8 +60,8 @@ class GroupSoftmax : public OnlineSoftmax {
   GroupSoftmax(KernelWriter& kernel, const Group& group, int row_tiles, const ptx::Value& batch,
                const ptx::Value& first_row, int row_tile_pitch = ptx::kMmaRows);
 
-  // For the products with the keys from `first_key`.
-  ptx::Values weigh_keys(const ptx::Accumulators& products, const ptx::Value& first_key, int keys_per_tile);
+  // Makes the products with the keys from `first_key` fit for weighing.
+  void score(const ptx::Accumulators& products, const ptx::Value& first_key, int keys_per_tile);
   void finish(const ptx::Accumulators& outputs);
 
  private:

@@ -1,15 +1,14 @@
 // Products of a few rows, which are bound by reading the weights. Those go from memory straight to registers, as the
 // left operand of mma, and many are on their way before the previous kernel ends. The rows wait in shared memory.
 #include <algorithm>
-#include <bit>
 #include <cmath>
 
 #include "base/format.hpp"
 #include "base/integer.hpp"
 #include "graph/access.hpp"
 #include "kernels/expression_writer.hpp"
-#include "kernels/operation.hpp"
 #include "kernels/tactic.hpp"
+#include "kernels/tiles/row_stager.hpp"
 #include "kernels/tiles/weight_reader.hpp"
 #include "ptx/mma.hpp"
 #include "ptx/threads.hpp"
@@ -22,32 +21,8 @@ using ptx::Values;
 using Sources = ExpressionWriter::Sources;
 
 constexpr int kTileColumns = 16;
-constexpr int kPiecesPerStep = 4;  // one for each lane that shares a column
-constexpr int kStepBytes = kPiecesPerStep * kChunkBytes;
-constexpr int kRun = WeightReader::kRun;
-
-struct StreamShape {
-  StreamShape(const Group& group, const Graph& graph)
-      : matmul(std::get<MatMul>(graph.nodes[group.anchor].primitive)),
-        rows(static_cast<int>(group.extents[kRowAxis].constant())),
-        columns(group.extents[kColumnAxis].constant()),
-        products(static_cast<int>(group.products.size())),
-        runs(kChunkBytes / weight_bits(graph, matmul)),
-        pieces(static_cast<int>(matmul.depth.constant() / (int64_t{runs} * kRun))),
-        steps(static_cast<int>(ceil_div(pieces, kPiecesPerStep))) {}
-
-  // Neighbouring rows fall on different banks.
-  int row_bytes() const { return steps * runs * kStepBytes | kStepBytes; }
-  int padded_rows() const { return static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows))); }
-
-  const MatMul& matmul;
-  int rows;
-  int64_t columns;
-  int products;
-  int runs;    // of a piece, which is 16 bytes of weights
-  int pieces;  // of a column
-  int steps;
-};
+constexpr int kPiecesPerStep = StreamShape::kPiecesPerStep;
+constexpr int kStepBytes = StreamShape::kStepBytes;
 
 struct StreamTactic {
   int warps;
@@ -64,102 +39,6 @@ struct StreamTactic {
   }
   int registers(const StreamShape& shape) const { return 44 + ahead * shape.products * (shape.runs > 1 ? 11 : 8); }
   int resident_blocks(const StreamShape& shape) const { return std::clamp(2048 / (warps * registers(shape)), 1, 4); }
-};
-
-// Computes the left operand into shared memory, with all threads of the block.
-class RowStager {
- public:
-  RowStager(KernelWriter& kernel, const Group& group, const StreamShape& shape, int threads, ptx::RunOrder order)
-      : kernel_(kernel),
-        group_(group),
-        shape_(shape),
-        order_(order),
-        threads_per_row_(threads / shape.padded_rows()),
-        vectors_(shape.pieces * shape.runs),
-        writer_(kernel, kLaneAxis, kRun, accuracy_for(kernel.context().graph(), group)),
-        own_row_(ptx::thread_index() / threads_per_row_),
-        axes_{Dim::axis(0, shape.rows), Dim::axis(1, vectors_) * kRun + Dim::axis(kLaneAxis, kRun)} {}
-
-  void preload(Sources sources) {
-    if (turns() > kMostHeldTurns) return;
-    for (int turn = 0; turn < turns(); ++turn) {
-      for (const Reduction& reduction : group_.reductions)
-        writer_.preload(reduction.body.at(axes_), site(vector(turn)), sources);
-      writer_.preload(group_.left.at(axes_), site(vector(turn)), sources);
-    }
-  }
-
-  void stage(const ptx::Address& scratch) {
-    const int warps = threads_per_row_ * shape_.padded_rows() / ptx::kWarpSize;
-    for (const Reduction& reduction : group_.reductions)
-      results_.push_back({reduce(reduction, scratch + static_cast<int>(results_.size()) * warps * 8)});
-    const int batch = std::min(turns(), kMostHeldTurns);
-    ptx::for_range(0, turns(), batch, [&](const Value& first) {
-      ExpressionWriter writer = writer_;
-      for (int turn = 0; turn < batch; ++turn)
-        writer.preload(group_.left.at(axes_), site(vector(first + turn)), Sources::All);
-      for (int turn = 0; turn < batch; ++turn) store(writer, vector(first + turn), batch);
-    });
-  }
-
- private:
-  static constexpr int kLaneAxis = 2;
-  static constexpr int kMostHeldTurns = 4;
-
-  int turns() const { return static_cast<int>(ceil_div(vectors_, threads_per_row_)); }
-  Value vector(const Value& turn) const { return ptx::thread_index() % threads_per_row_ + turn * threads_per_row_; }
-  Value exists(const Value& vector, int batch = 1) const {
-    return vectors_ % (threads_per_row_ * batch) == 0 ? Value(true) : vector < vectors_;
-  }
-  ExpressionWriter::Site site(const Value& vector) const {
-    const auto held = [&](const Value& number, int count) {
-      return ptx::convert(ptx::min(number, count - 1), kernel_.index_type()).assume_natural();
-    };
-    return {{held(own_row_, shape_.rows), held(vector, vectors_)}, results_};
-  }
-
-  Value reduce(const Reduction& reduction, const ptx::Address& scratch) {
-    const DType type = reduction.body.type();
-    const ptx::Combine combine = [&](const Value& a, const Value& b) {
-      return emit_operation(combiner_of(reduction.op), type, a, b, ptx::Accuracy::Full);
-    };
-    Values parts;
-    for (int turn = 0; turn < turns(); ++turn) {
-      const Value part = ptx::fold(writer_.evaluate(reduction.body.at(axes_), site(vector(turn))), combine);
-      parts.push_back(ptx::select(exists(vector(turn)), part, emit_constant(identity_of(reduction.op, type).scalar())));
-    }
-    const Value own = ptx::reduce_lanes(ptx::fold(parts, combine), combine);
-    const int warps = threads_per_row_ / ptx::kWarpSize;
-    if (warps == 1) return own;
-    ptx::store(scratch.element(ptx::warp_index(), size_of(type)), type, own, ptx::lane_index() == 0);
-    ptx::sync_block();
-    return ptx::fold(ptx::load_vector(scratch.element(own_row_ * warps, size_of(type)), type, warps), combine);
-  }
-
-  // The four lanes of a column find their runs side by side.
-  void store(ExpressionWriter& writer, const Value& vector, int batch) const {
-    const Values elements = writer.evaluate(group_.left.at(axes_), site(vector));
-    Values ordered;
-    for (int lane = 0; lane < kRun; ++lane)
-      ordered.push_back(elements[order_ == ptx::RunOrder::Natural ? lane : lane / 2 + lane % 2 * 4]);
-    const Value piece = vector / shape_.runs;
-    const Value chunk =
-        (piece / kPiecesPerStep * shape_.runs + vector % shape_.runs) * kPiecesPerStep + piece % kPiecesPerStep;
-    const Value has_row = shape_.rows == shape_.padded_rows() ? Value(true) : own_row_ < shape_.rows;
-    ptx::store_vector(ptx::shared_memory() + (own_row_ * shape_.row_bytes() + chunk * kChunkBytes),
-                      shape_.matmul.operand_type, ordered, has_row & exists(vector, batch));
-  }
-
-  KernelWriter& kernel_;
-  const Group& group_;
-  const StreamShape& shape_;
-  ptx::RunOrder order_;
-  int threads_per_row_;
-  int vectors_;
-  ExpressionWriter writer_;
-  Value own_row_;
-  Index axes_;
-  std::vector<Values> results_;
 };
 
 class StreamMatMul {
@@ -203,7 +82,9 @@ class StreamMatMul {
     kernel_.launch("stream_matmul", {{ceil_div(shape_.columns, block_columns()), 1, 1},
                                      tactic_.threads(),
                                      tactic_.shared_bytes(shape_, group_),
-                                     tactic_.resident_blocks(shape_)});
+                                     tactic_.resident_blocks(shape_),
+                                     1,
+                                     true});
   }
 
  private:

@@ -155,7 +155,8 @@ class WgmmaAttention {
       start_scores(scores, turn);
       ptx::wait_for_products(0);
       key_ring_.release(turn);
-      OnlineSoftmax::rescale(outputs, softmax.weigh_keys(scores, turn * tactic_.keys, tactic_.keys));
+      softmax.score(scores, turn * tactic_.keys, tactic_.keys);
+      softmax.weigh(scores, outputs);
       start_outputs(outputs, as_weights(scores), turn);
       ptx::wait_for_products(0);
       value_ring_.release(turn);
@@ -167,7 +168,8 @@ class WgmmaAttention {
     start_scores(first, 0);
     ptx::wait_for_products(0);
     key_ring_.release(0);
-    softmax.weigh_keys(first, 0, tactic_.keys);
+    softmax.score(first, 0, tactic_.keys);
+    softmax.weigh(first);
     std::vector<ptx::Variable> held;
     ptx::Values weights;
     for (const Value& word : as_weights(first)) weights.push_back(held.emplace_back(word).storage());
@@ -178,12 +180,12 @@ class WgmmaAttention {
       start_outputs(outputs, weights, turn - 1);
       ptx::wait_for_products(1);
       key_ring_.release(turn);
-      const ptx::Values factors = softmax.weigh_keys(scores, turn * tactic_.keys, tactic_.keys);
+      softmax.score(scores, turn * tactic_.keys, tactic_.keys);
+      const OnlineSoftmax::Rescaling rescaling = softmax.weigh(scores);
       ptx::wait_for_products(0);
       value_ring_.release(turn - 1);
-      OnlineSoftmax::rescale(outputs, factors);
-      const ptx::Values next = as_weights(scores);
-      for (size_t word = 0; word < held.size(); ++word) held[word].set(next[word]);
+      OnlineSoftmax::rescale(outputs, rescaling);
+      ptx::set_all(held, as_weights(scores));
     });
     start_outputs(outputs, weights, turns_ - 1);
     ptx::wait_for_products(0);
