@@ -271,7 +271,7 @@ void kiln_context::prepare(CUstream stream, bool tune) {
       return bound[output].allocator ? RunOutput{} : RunOutput{bound[output].address, bound[output].on_host};
     }
     std::span<const Binding> bound;
-  } outputs(std::span(bindings_).subspan(loaded_->input_count()));
+  } outputs{std::span(bindings_).subspan(loaded_->input_count())};
 
   check_stream(stream);
   Engine& current = *engine();
