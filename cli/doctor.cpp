@@ -91,7 +91,7 @@ bool selftest(const Arguments& arguments) {
   std::array<int, 2> counts{};  // of failed and of passed checks
   const auto tell = [](void* user_data, const char* name, int32_t passed, const char* details) {
     ++static_cast<int*>(user_data)[passed];
-    print(format("{:<4} {:<20} {}\n", passed ? "ok" : "FAIL", name, details));
+    print(format("{:<4} {:<22} {}\n", passed ? "ok" : "FAIL", name, details));
   };
   check(kiln_selftest(config_of(arguments).get(), tell, counts.data()));
   print(format("{} checks passed, and {} failed.\n", counts[1], counts[0]));

@@ -139,6 +139,8 @@ std::string ask_library(const Arguments& arguments) {
   const auto network = make<kiln_network>(kiln_network_create);
   check(kiln_network_parse_file(network.get(), path.c_str()));
   add_profile(config.get(), arguments, inputs_of(network.get()));
+  if (arguments.shapes.empty() && !std::ranges::all_of(inputs_of(network.get()), &Input::is_fixed))
+    say(Level::Warning, "Free sizes are taken as 1; give real ones with --shapes.");
   return text_of(kiln_network_explain, network.get(), config.get());
 }
 

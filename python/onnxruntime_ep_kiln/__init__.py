@@ -15,9 +15,9 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -36,6 +36,7 @@ __all__ = [
     "wait_until_settled",
 ]
 
+_Result = TypeVar("_Result")
 _LIBRARY = "onnxruntime_providers_kiln.dll" if sys.platform == "win32" else "libonnxruntime_providers_kiln.so"
 _registration_lock = threading.Lock()
 _tags: weakref.WeakKeyDictionary[onnxruntime.InferenceSession, str] = weakref.WeakKeyDictionary()
@@ -82,13 +83,15 @@ def create_session(
     so each call needs an object of its own. Nodes that Kiln declines run on the CPU, but a missing GPU or a bad
     option raises, where a plain `InferenceSession` would move the whole model to the CPU.
     """
+    import onnxruntime
+
     options, session_options = _prepare(provider_options, session_options)
     device = _choose_device(options.pop("device_id", None))
     if session_options.use_deterministic_compute:  # ONNX Runtime does not show this to a plugin.
         options.setdefault("kiln_deterministic", "1")
     tag = options.setdefault("kiln_tag", f"python-{next(_session_numbers)}")
     session_options.add_provider_for_devices([device], options)
-    session = _open(model, session_options)
+    session = _with_trt_types(lambda: onnxruntime.InferenceSession(model, session_options, enable_fallback=0))
     _tags[session] = tag
     return session
 
@@ -107,7 +110,7 @@ def compile_model(
     session_options.add_provider_for_devices(_register(virtual=True)[:1], options)
     source = model if isinstance(model, bytes) else os.fspath(model)
     compiler = onnxruntime.ModelCompiler(session_options, source, embed_compiled_data_into_model=embed)
-    compiler.compile_to_file(os.fspath(output))
+    _with_trt_types(lambda: compiler.compile_to_file(os.fspath(output)))
 
 
 def report() -> str:
@@ -158,18 +161,14 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-def _open(
-    model: str | bytes | os.PathLike[str], session_options: onnxruntime.SessionOptions
-) -> onnxruntime.InferenceSession:
+def _with_trt_types(open_model: Callable[[], _Result]) -> _Result:
     """No one way to type the outputs of `trt` operators suits all files, so this tries each of KilnTrtTypes."""
-    import onnxruntime
-
     errors = []
     try:
         for trt_types in range(3):
             _library().kiln_set_trt_types(trt_types)
             try:
-                return onnxruntime.InferenceSession(model, session_options, enable_fallback=0)
+                return open_model()
             except Exception as error:  # ONNX Runtime's errors share no other base.
                 if not any(words in str(error) for words in ("type inference failed", "Type Error", "TypeInference")):
                     raise

@@ -26,7 +26,7 @@ void add_layers(kiln::INetworkDefinition& network) {
   kiln::ITensor* x = network.addInput("x", kiln::DataType::kFLOAT, kiln::Dims2(-1, 3));
   kiln::ITensor* w = network.addConstant(kiln::Dims2(3, 2), {kiln::DataType::kFLOAT, weights, 6})->getOutput(0);
   kiln::ILayer* product = network.addMatrixMultiply(*x, kiln::MatrixOperation::kNONE, *w, kiln::MatrixOperation::kNONE);
-  kiln::ITensor* y = network.addOperator("LeakyRelu", {product->getOutput(0)}, {{"alpha", 0.0}})->getOutput(0);
+  kiln::ITensor* y = network.addActivation(*product->getOutput(0), kiln::ActivationType::kRELU)->getOutput(0);
   y->setName("y");
   network.markOutput(*y);
 }

@@ -144,10 +144,8 @@ int64_t kiln_context::max_output_bytes(std::string_view name) {
 void kiln_context::set_address(std::string_view name, const void* address, int64_t capacity,
                                std::shared_ptr<void> owner) {
   Binding& binding = bindings_[loaded_->find(name)];
-  if (address != binding.address) {
-    const ContextScope scope(*gpu_);
-    binding.on_host = address && is_host_memory(address);
-  }
+  const ContextScope scope(*gpu_);
+  binding.on_host = address && is_host_memory(address);
   binding.address = const_cast<void*>(address);
   binding.capacity = capacity;
   binding.owner = std::move(owner);

@@ -10,6 +10,7 @@
 #include "eval/interpret.hpp"
 #include "graph/scalar.hpp"
 #include "ops/lower.hpp"
+#include "passes/passes.hpp"
 #include "runtime/engine.hpp"
 
 namespace kiln {
@@ -25,6 +26,7 @@ class Sample {
   std::string input(Sizes shape) { return add_input(random(type_, std::move(shape), -1, 1)); }
   std::string weight(Sizes shape) { return constant(random(type_, std::move(shape), -1, 1)); }
   std::string indices(Sizes shape, double end) { return add_input(random(DType::I64, std::move(shape), 0, end)); }
+  std::string count(int32_t value) { return add_input(Tensor::copy_of(DType::I32, {1}, &value)); }
   std::string codes(DType type, Sizes shape) { return constant(random(type, std::move(shape), -6, 6)); }
   std::string integers(const Sizes& values) {
     return constant(Tensor::copy_of(DType::I64, {std::ssize(values)}, values.data()));
@@ -80,11 +82,23 @@ void attention(Sample& s) {
   s.node("Attention", {s.input({1, 1, 72, 64}), s.input({1, 1, 80, 64}), s.input({1, 1, 80, 64})});
 }
 
-template <DType kCodes>
+template <int kTokens>
+void cached_attention(Sample& s) {
+  constexpr int kPast = 70;
+  s.node(
+      "GroupQueryAttention",
+      {s.input({1, kTokens, 256}), s.input({1, kTokens, 128}), s.input({1, kTokens, 128}), s.input({1, 2, kPast, 64}),
+       s.input({1, 2, kPast, 64}), s.count(kPast + kTokens - 1), s.count(kPast + kTokens)},
+      {{"num_heads", int64_t{4}}, {"kv_num_heads", int64_t{2}}}, 3);
+  s.model.nodes.back().domain = "com.microsoft";
+  s.model.nodes.back().opset = 1;
+}
+
+template <DType kCodes, int kRows = 24>
 void quantized_product(Sample& s) {
   const std::string weights = s.node("DequantizeLinear", {s.codes(kCodes, {128, 64}), s.weight({4, 64})},
                                      {{"axis", int64_t{0}}, {"block_size", int64_t{32}}});
-  s.node("MatMul", {s.input({24, 128}), weights});
+  s.node("MatMul", {s.input({kRows, 128}), weights});
 }
 
 template <DType kCodes>
@@ -118,6 +132,8 @@ constexpr Check kChecks[] = {
     {"matmul split", DType::F16, product, "split=2"},
     {"matmul wgmma", DType::F16, product, "wgmma"},
     {"matmul int4 weights", DType::F16, quantized_product<DType::I4>},
+    {"matmul int4, few rows", DType::F16, quantized_product<DType::I4, 3>},
+    {"matmul, few rows", DType::F16, [](Sample& s) { s.node("MatMul", {s.input({4, 512}), s.weight({512, 96})}); }},
     {"matmul fp4 weights", DType::F16, quantized_product<DType::F4E2M1>},
     {"matmul int8", DType::F16, narrow_product<DType::I8>},
     {"matmul fp8", DType::F16, narrow_product<DType::F8E4M3>},
@@ -126,8 +142,11 @@ constexpr Check kChecks[] = {
     {"conv halo", DType::F16, convolution, "halo"},
     {"attention mma", DType::F16, attention, "mma"},
     {"attention wgmma", DType::F16, attention, "wgmma"},
+    {"cached attention", DType::F16, cached_attention<1>},
+    {"cached attention, many", DType::F16, cached_attention<9>},
     {"scan", DType::F32, [](Sample& s) { s.node("CumSum", {s.input({3, 1500}), s.integers({1})}); }},
     {"sort", DType::F32, [](Sample& s) { s.node("TopK", {s.input({4, 300}), s.integers({40})}, {}, 2); }},
+    {"long sort", DType::F32, [](Sample& s) { s.node("TopK", {s.input({9000}), s.integers({3000})}, {}, 2); }},
     {"scatter", DType::F32,
      [](Sample& s) {
        s.node("ScatterElements", {s.input({40, 8}), s.indices({90, 8}, 40), s.input({90, 8})}, {{"reduction", "add"}});
@@ -184,7 +203,9 @@ std::optional<Outcome> run_check(const Check& check, const std::shared_ptr<GpuCo
                                  EngineOptions options) {
   Sample sample(check.type);
   check.make(sample);
-  const std::vector<Tensor> expected = interpret(lower(sample.model), sample.inputs);
+  Graph plain = lower(sample.model);
+  expand_cached_attention(plain, {}, check.precision, true);
+  const std::vector<Tensor> expected = interpret(plain, sample.inputs);
   std::vector<RunInput> inputs;
   for (const Tensor& input : sample.inputs) inputs.push_back({input.type, input.shape, input.data.get(), true});
   options.precision = check.precision;

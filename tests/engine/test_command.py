@@ -13,6 +13,7 @@ import onnx
 import pytest
 
 from support import Graph, assert_close, cpu_session, is_simulated, random, single_node
+from support.device import compute_capability
 from support.engines import NO_GPU, built_file, load, run_program, small_net
 
 ROOT = Path(__file__).parents[2]
@@ -113,6 +114,10 @@ def test_sizes_of_pools(kiln, tmp_path, pools, workspace, shared):
     kiln("--onnx=m.onnx", "--saveEngine=e", "--skipInference", f"--memPoolSize={pools}")
     engine = load((tmp_path / "e").read_bytes())
     assert [int(engine.get_setting(f"nv_max_{key}_size")) for key in ("workspace", "shared_mem")] == [workspace, shared]
+
+
+def test_long_work_shows_progress(kiln):
+    assert "Measuring ... 2 s" in kiln("--onnx=m.onnx", "--warmUp=0", "--duration=2.3").stderr
 
 
 def test_a_stripped_engine_needs_its_model_and_a_cache_file_is_kept(kiln, tmp_path):
@@ -234,8 +239,24 @@ def test_selftest_checks_every_family(kiln):
     out = kiln("selftest").stdout
     print(out)
     assert "and 0 failed" in out
-    for kernel in ("pointwise", "reduce_rows", "reduce_columns", "matmul", "conv", "attention", "scan", "sort"):
+    for kernel in (
+        "pointwise",
+        "reduce_rows",
+        "reduce_columns",
+        "matmul",
+        "conv",
+        "attention",
+        "cached_attention",
+        "stream_matmul",
+        "scan",
+        "sort_merge",
+        "scatter",
+        "compact",
+        "suppress",
+        "recurrence",
+    ):
         assert re.search(rf"^ok .*[;,] \w*{kernel}\w* \[", out, re.M), kernel
+    assert ("conv halo" in out) == ("attention wgmma" in out) == (compute_capability() == 90)
 
 
 def test_the_sample_builds_its_own_network():

@@ -8,6 +8,7 @@ import pytest
 from node_suite import cases
 
 from support import assert_outputs_close, cpu_session, kiln_session, run
+from support.engines import build, refusal, run_engine
 from support.published import with_floats_as
 
 # These must be declined, never computed wrongly.
@@ -20,6 +21,9 @@ DECLINED = {
 # These expect NumPy's roundings of each fp16 step to a part in a thousand, which is less than two units in the last
 # place. Kiln keeps those steps in fp32, so it is compared with the same model in fp32 instead.
 ROUNDED_DIFFERENTLY = ["test_attention_*fp16*"]
+
+# ONNX Runtime replaces these by their definitions, which an engine's reader does not have.
+EXPANDED_BY_ONNX_RUNTIME = ["test_linear_attention_*"]
 
 
 # These convert floats that are out of range, for which ONNX defines no result. Kiln saturates.
@@ -49,6 +53,21 @@ def test_node(name, shared_memory):
         assert_outputs_close(outputs, outputs_in_fp32(case))
     elif is_listed(name, OUT_OF_RANGE):
         np.testing.assert_array_equal(outputs[0].astype(int), np.clip(case.feeds["input"], -8, 7))
+    else:
+        case.assert_outputs(outputs)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", sorted(cases()))
+def test_node_as_an_engine(name):
+    """With Kiln's own reader, and none of ONNX Runtime's rewriting."""
+    case = cases()[name]
+    if is_listed(name, DECLINED) or (is_listed(name, EXPANDED_BY_ONNX_RUNTIME) and "expanded" not in name):
+        assert "supported" in refusal(case.model)
+        return
+    outputs = run_engine(build(case.model), {key: np.array(value, order="C") for key, value in case.feeds.items()})
+    if is_listed(name, ROUNDED_DIFFERENTLY):
+        assert_outputs_close(outputs, outputs_in_fp32(case))
     else:
         case.assert_outputs(outputs)
 

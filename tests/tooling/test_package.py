@@ -84,4 +84,9 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     """
     library = Path(run_python(code, PYTHONPATH=tmp_path / "site").stdout.strip())
     assert library.is_relative_to(tmp_path)
+    library.with_name("kiln").chmod(0o755)  # which an installer does, but zipfile does not
+    doctor = (
+        "import sys, onnxruntime_ep_kiln.native, onnxruntime_ep_kiln.__main__ as m; sys.argv[1:] = ['doctor']; m.main()"
+    )
+    assert str(library) in run_python(doctor, PYTHONPATH=tmp_path / "site").stdout
     assert library.stat().st_size <= 8e6

@@ -5,12 +5,11 @@
 #include <gmock/gmock.h>
 #include <onnxruntime_cxx_api.h>
 
-#include <cstdlib>
 #include <filesystem>
 #include <numeric>
 
 #include "../../../sim/kiln_sim.h"
-#include "base/platform.hpp"
+#include "simulation.hpp"
 
 namespace kiln {
 
@@ -18,14 +17,6 @@ inline constexpr const char* kProviderName = "KilnExecutionProvider";
 inline constexpr int64_t kSize = 50'000;
 inline constexpr const char* kInputNames[] = {"x"};
 inline constexpr const char* kOutputNames[] = {"y"};
-
-inline void simulate_unless_there_is_a_driver() {
-  std::string reason;
-  if (!environment_variable("KILN_SIMULATE").empty()) return;
-  if (open_library(kWindows ? "nvcuda.dll" : "libcuda.so.1", reason) != nullptr) return;
-  static char setting[] = "KILN_SIMULATE=sm_86";
-  putenv(setting);
-}
 
 inline void* simulated_function(const char* name) {
   std::string reason;
