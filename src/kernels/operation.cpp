@@ -5,6 +5,7 @@
 
 #include "base/error.hpp"
 #include "ptx/memory.hpp"
+#include "ptx/small_float.hpp"
 
 namespace kiln {
 namespace {
@@ -178,6 +179,7 @@ ptx::Value round_to_narrow_float(const ptx::Value& x, DType from, DType to) {
   const bool rounds_twice =
       from == DType::F64 || (is_integer(from) && size_of(from) >= 4 && (to == DType::BF16 || to == DType::F8E8M0));
   const std::array single{rounds_twice ? round_to_odd_f32(x) : convert(x, Type::F32)};
+  if (is_small_float(to)) return ptx::round_to_small_float(single[0], to);
   return ptx::unpack(ptx::pack(single, to), to, 1)[0];
 }
 

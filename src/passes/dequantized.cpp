@@ -73,4 +73,18 @@ Expr Dequantized::scale() const {
   return product;
 }
 
+Shape extents_used_by(const Expr& expr, Shape shape) {
+  for (int axis = 0; axis < std::ssize(shape); ++axis) {
+    // An axis of at most one element leaves no trace in an expression, which may be out of range when there is none.
+    if (!expr.uses_axis(axis) && shape[axis].range().max > 1) shape[axis] = 1;
+  }
+  return shape;
+}
+
+Expr computed_apart(Graph& graph, const Expr& expr, const Shape& shape) {
+  if (!expr.has_loads() || is_view(expr)) return expr;
+  const Shape extents = extents_used_by(expr, shape);
+  return graph.load(graph.add_node(Map{expr}, {}, {{expr.type(), extents}})[0], axes_of(extents));
+}
+
 }  // namespace kiln

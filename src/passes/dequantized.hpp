@@ -19,4 +19,9 @@ struct Dequantized {
   uint64_t parameter_axes() const { return zero.axes() | scale().axes(); }
 };
 
+// `shape` with 1 along the axes that an expression does not use.
+Shape extents_used_by(const Expr& expr, Shape shape);
+// An expression over `shape` as the load of a value of its own, which is computed at load if it is constant.
+Expr computed_apart(Graph& graph, const Expr& expr, const Shape& shape);
+
 }  // namespace kiln

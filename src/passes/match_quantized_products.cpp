@@ -105,26 +105,11 @@ class ProductMatcher {
     return graph_.add_map(x.type, std::move(shape), [&](const Index&) { return cast(codes, compute_type(x.type)); });
   }
 
-  // The output's shape, with 1 along the axes that an expression does not use.
-  Shape extents_used_by(const Expr& expr) const {
-    Shape shape = shape_;
-    for (int axis = 0; axis < std::ssize(shape); ++axis) {
-      // An axis of at most one element leaves no trace in an expression, which may be out of range when there is none.
-      if (!expr.uses_axis(axis) && shape[axis].range().max > 1) shape[axis] = 1;
-    }
-    return shape;
-  }
-
   Expr spread(ValueId value) const { return graph_.load(value, axes_of(graph_[value].shape)); }
 
-  // As a value of its own, which is computed at load if it is constant.
-  Expr apart(const Expr& expr) {
-    if (!expr.has_loads() || is_view(expr)) return expr;
-    return spread(graph_.add_node(Map{expr}, {}, {{expr.type(), extents_used_by(expr)}})[0]);
-  }
-
   Expr sum_along_depth(const Expr& term, const Dim& depth) {
-    return spread(graph_.add_node(Reduce{ReduceOp::Sum, {depth}, term}, {}, {{DType::I32, extents_used_by(term)}})[0]);
+    return spread(
+        graph_.add_node(Reduce{ReduceOp::Sum, {depth}, term}, {}, {{DType::I32, extents_used_by(term, shape_)}})[0]);
   }
 
   void finish(const Primitive& product, const std::vector<ValueId>& inputs, const Dequantized& a, const Dequantized& b,
@@ -132,7 +117,7 @@ class ProductMatcher {
     // What is computed before the product can be applied in its epilogue.
     const Expr first = a.zero.is_constant(0) ? a.zero : a.zero * sum_of_centered_b();
     const Expr second = b.zero.is_constant(0) ? b.zero : b.zero * sum_of_a();
-    const Expr scale = apart(a.scale() * b.scale());
+    const Expr scale = computed_apart(graph_, a.scale() * b.scale(), shape_);
     Expr total = spread(graph_.add_node(product, inputs, {{is_float(a.type) ? DType::F32 : DType::I32, shape_}})[0]);
     if (!is_float(a.type)) total = total - first - second;
     redefine(graph_, node_, [&](const Index&) { return type_ == DType::F32 ? cast(total, type_) * scale : total; });
@@ -249,7 +234,7 @@ class ProductMatcher {
                                         matrix(with_sign_of(*b_scale, b.codes), b.type, kColumnAxis, 1, 0),
                                         matrix(*a_scale, format.scale_type, kRowAxis, format.block, 1),
                                         matrix(*b_scale, format.scale_type, kColumnAxis, format.block, 1)};
-    const Expr scale = apart(a.scale() * b.scale());
+    const Expr scale = computed_apart(graph_, a.scale() * b.scale(), shape_);
     const ValueId sums =
         graph_.add_node(ScaledMatMul{format.block}, operands, {{DType::F32, merger.merged_shape()}})[0];
     redefine(graph_, node_, [&](const Index& at) { return graph_.load(sums, merger.merge(at)) * scale; });

@@ -35,8 +35,9 @@ void expand_cached_attention(Graph& graph, const Target& target, Precision preci
 // The others become a MatMul or a Reduce.
 void lower_convolutions(Graph& graph);
 
-// Lets a Conv whose weights alone are 8-bit codes, or whose GPU cannot multiply those, expand them to F16 in registers.
-void keep_filters_packed(Graph& graph, const Target& target);
+// Where the GPU cannot multiply 8-bit codes, or a Conv has them for its weights alone, multiplies them as F16 and
+// scales the sums. Such weights stay packed up to the registers.
+void multiply_codes_in_half(Graph& graph, const Target& target);
 
 // Gives each MatMul the axes batch, row and column, or makes it a Reduce if tensor cores lack its type.
 void normalize_matmuls(Graph& graph);

@@ -84,7 +84,7 @@ Prepared prepare(Graph lowered, const Target& target, const CompileOptions& opti
   if (options.fuse) pipeline.run("match_attention", match_attention, target, options.precision);
   pipeline.run("match_quantized_products", match_quantized_products, target, options.precision);
   pipeline.run("lower_convolutions", lower_convolutions);
-  pipeline.run("keep_filters_packed", keep_filters_packed, target);
+  pipeline.run("multiply_codes_in_half", multiply_codes_in_half, target);
   pipeline.run("normalize_matmuls", normalize_matmuls);
   pipeline.run("inline_views", inline_maps, Inlining::Views, typical);
   if (options.fuse) pipeline.run("merge_matmuls", merge_matmuls);

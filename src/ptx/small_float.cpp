@@ -5,6 +5,7 @@
 
 #include "base/error.hpp"
 #include "base/small_float.hpp"
+#include "ptx/math.hpp"
 
 namespace kiln::ptx {
 namespace {
@@ -118,6 +119,17 @@ Value unpack_small_float(const Value& word, DType type, int number) {
   const Value placed =
       ((code & f.sign_bit) << 24) | ((code & (f.sign_bit - 1)) << (kF32MantissaBits - f.mantissa_bits));
   return select(code == f.nan_code, kNan, bitcast(placed, Type::F32) * std::ldexp(1.0F, kF32Bias - f.bias));
+}
+
+Value round_to_small_float(const Value& x, DType type) {
+  if (type != DType::F8E4M3 || target().fp8_mma) return unpack_small_float(pack_small_floats(Values{x}, type), type, 0);
+  const SmallFloat f = SmallFloat::of(type);
+  const Value magnitude = min_or_nan(abs(x), Value::real(Type::F32, largest_small_float(type)));
+  const Value power = max(bitcast(bitcast(magnitude, Type::U32) & 0x7f800000, Type::F32), std::ldexp(1.0F, 1 - f.bias));
+  // Adding this multiple of the power lines the last place of an F32 up with that of the format.
+  const Value shifter = Value::real(Type::F32, std::ldexp(1.0, kF32MantissaBits - f.mantissa_bits));
+  const Value rounded = fma(power, -shifter, fma(power, shifter, magnitude));
+  return bitcast(bitcast(rounded, Type::U32) | (bitcast(x, Type::U32) & 0x80000000U), Type::F32);
 }
 
 Value pack_small_floats(std::span<const Value> elements, DType type) {

@@ -13,6 +13,9 @@ Value unpack_small_float(const Value& word, DType type, int number);
 // One word, from as many F32 elements as it holds or fewer.
 Value pack_small_floats(std::span<const Value> elements, DType type);
 
+// The value that packing and unpacking an F32 gives.
+Value round_to_small_float(const Value& x, DType type);
+
 // All elements of a word of E4M3, E5M2, I8 or E2M1, exactly and in order, as two or four pairs of F16.
 Values to_f16_pairs(const Value& word, DType type);
 Value multiply_f16_pairs(const Value& a, const Value& b);

@@ -143,6 +143,13 @@ def test_fp8_filters_stay_packed_where_the_gpu_lacks_the_type(tmp_path, sm, tact
     assert "e4m3[40, 48, 3, 3] strides [432, 1, 144, 48] = weight" in next(tmp_path.glob("*hoist*")).read_text()
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("b_type", [FP8, ml.float8_e5m2, np.int8])
+def test_weights_stay_packed_where_the_gpu_lacks_fp8(tmp_path, b_type, dynamic):
+    check_matmul(tmp_path, (70, 72, 304), FP8, b_type, dynamic=dynamic, nv_target_sm="sm75")
+    assert ".f32.f16.f16" in instructions(tmp_path) and "ld.shared.u16" in instructions(tmp_path)
+
+
 @pytest.mark.parametrize("dtype", [np.int8, FP8, ml.float8_e5m2])
 def test_filters_alone_are_quantized(tmp_path, dtype):
     w, scales = codes([24, 16, 3, 3], dtype), random([24], np.float16, low=0.01, high=0.02)
@@ -173,8 +180,8 @@ def fake_quantize(g, x, scale, dtype):
     return g.DequantizeLinear(g.QuantizeLinear(x, scale, zero), scale, zero)
 
 
-@pytest.mark.parametrize("dtype", [np.int8, pytest.param(FP8, marks=pytest.mark.needs_sm(89))])
-def test_quantizing_is_fused_and_siblings_are_merged(tmp_path, dtype):
+@pytest.mark.parametrize("dtype", [np.int8, FP8])
+def test_quantizing_is_fused_and_siblings_are_merged(tmp_path, dtype, target_sm):
     """The scales are powers of two and the values small integers, so that no rounding is in doubt."""
     weights = [random([64, 64], np.int8, low=-2, high=3, seed=seed).astype(np.float32) for seed in range(4)]
     scales = [np.float32(scale) for scale in (1, 0.5, 0.25, 0.5)]
@@ -195,5 +202,7 @@ def test_quantizing_is_fused_and_siblings_are_merged(tmp_path, dtype):
         return np.concatenate([hidden @ weights[1] + bias, hidden @ weights[2], hidden @ weights[3] + bias])
 
     x = random([40, 64], np.int8, low=-3, high=4).astype(np.float32)
-    check_plan(tmp_path, model, {"x": x}, reference=reference, kiln_precision="tf32", optimize=False)
+    check_plan(
+        tmp_path, model, {"x": x}, reference=reference, kiln_precision="tf32", optimize=False, nv_target_sm=target_sm
+    )
     assert kernels(tmp_path) == ["pointwise", "matmul", "matmul", "pointwise"], steps(tmp_path)

@@ -3,6 +3,8 @@
 They need PyTorch and `pip install nvidia-modelopt[onnx]`, but no GPU.
 """
 
+import io
+
 import numpy as np
 import onnx
 import pytest
@@ -28,20 +30,40 @@ def torch(monkeypatch):
     return torch
 
 
+def export(model, x, floats):
+    from modelopt.torch._deploy.utils import OnnxBytes, get_onnx_bytes_and_metadata
+
+    exported, _ = get_onnx_bytes_and_metadata(model, (x,), weights_dtype=floats, onnx_opset=23)
+    return onnx.load_from_string(OnnxBytes.from_bytes(exported).get_onnx_model_file_bytes())
+
+
+def export_nvfp4(torch, model, x):
+    """In the tool's two steps, as its conversion to fp16 fails on this format without TensorRT."""
+    from modelopt.onnx.export import NVFP4QuantExporter
+    from modelopt.torch.quantization.export_onnx import configure_linear_module_onnx_quantizers
+
+    buffer = io.BytesIO()
+    with configure_linear_module_onnx_quantizers(model), torch.inference_mode():
+        torch.onnx.export(model, (x,), buffer, opset_version=23, dynamo=False)
+    unfinished = onnx.load_from_string(buffer.getvalue())
+    file = NVFP4QuantExporter.process_model(onnx.shape_inference.infer_shapes(unfinished))
+    del file.graph.value_info[:]  # The second step needs these, and leaves them out of date.
+    return file
+
+
 @pytest.mark.parametrize(
     ("recipe", "floats"),
     [
         ("INT8_DEFAULT", "fp32"),
         ("FP8_DEFAULT", "fp32"),
         ("FP8_DEFAULT", "fp16"),
-        ("NVFP4_DEFAULT", "fp32"),
+        ("NVFP4_DEFAULT", None),
         ("MXFP8_DEFAULT", "fp16"),
         ("INT4_BLOCKWISE_WEIGHT_ONLY", "fp16"),
     ],
 )
 def test_two_linear_layers(torch, recipe, floats):
     from modelopt.torch import quantization
-    from modelopt.torch._deploy.utils import OnnxBytes, get_onnx_bytes_and_metadata
 
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(128, 256), torch.nn.ReLU(), torch.nn.Linear(256, 128)).half().float()
@@ -50,12 +72,7 @@ def test_two_linear_layers(torch, recipe, floats):
         original = model.eval()(x).numpy()
         quantization.quantize(model, getattr(quantization, f"{recipe}_CFG"), lambda each: each(x))
         expected = model(x).numpy()
-    if recipe == "NVFP4_DEFAULT":  # The tool gives these products fp16 inputs, and cannot convert the rest itself.
-        model, x = model.half(), x.half()
-    exported, _ = get_onnx_bytes_and_metadata(model, (x,), weights_dtype=floats, onnx_opset=23)
-    file = onnx.load_from_string(OnnxBytes.from_bytes(exported).get_onnx_model_file_bytes())
-    if recipe == "NVFP4_DEFAULT":  # Left unconverted, ONNX's own operators are declared with types that they lack.
-        del file.graph.value_info[:]
+    file = export(model, x, floats) if floats else export_nvfp4(torch, model.half(), x.half())
     dtype = onnx.helper.tensor_dtype_to_np_dtype(file.graph.input[0].type.tensor_type.elem_type)
 
     for sm in ("sm75", "sm89"):

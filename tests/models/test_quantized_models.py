@@ -100,7 +100,9 @@ class Images(quantization.CalibrationDataReader):
 def quantize_statically(form, activations, weights, **extra):
     def quantize(source, destination):
         types = {"activation_type": activations, "weight_type": weights}
-        quantization.quantize_static(source, destination, Images(), form, per_channel=True, extra_options=extra, **types)
+        quantization.quantize_static(
+            source, destination, Images(), form, per_channel=True, extra_options=extra, **types
+        )
 
     return quantize
 
@@ -113,7 +115,9 @@ QUANTIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", ["qdq", *(pytest.param(name, marks=pytest.mark.full) for name in list(QUANTIZERS)[1:])])
+@pytest.mark.parametrize(
+    "name", ["qdq", *(pytest.param(name, marks=pytest.mark.full) for name in list(QUANTIZERS)[1:])]
+)
 def test_resnet_from_onnx_runtimes_quantizer(tmp_path, name):
     original, prepared, quantized = (str(tmp_path / f"{stage}.onnx") for stage in ("original", "prepared", "quantized"))
     onnx.save(published("resnet18", np.float32), original)

@@ -14,12 +14,19 @@ namespace {
 using ptx::Value;
 using Side = OperandLoader::Side;
 
+// Only operands for tensor cores are widened in registers.
+Product product_for(const Group& group, const MmaTactic& tactic, const Graph& graph) {
+  Product product(group, graph);
+  if (tactic.plain) product.right_codes.reset();
+  return product;
+}
+
 class MmaMatMul {
  public:
   MmaMatMul(const Group& group, const MmaTactic& tactic, StepContext& context)
       : group_(group),
         tactic_(tactic),
-        product_(group, context.graph()),
+        product_(product_for(group, tactic, context.graph())),
         kernel_(context),
         order_(product_, tactic.rows, tactic.columns, context),
         left_tile_(tactic.rows, tactic.chunks),

@@ -16,7 +16,7 @@ OperandLoader::OperandLoader(KernelWriter& kernel, const Product& product, Side 
       element_bytes_(side == Side::Right && product.right_codes ? 1 : size_of(product.type)),
       own_row_(ptx::thread_index() / tile.chunks_per_row()),
       own_chunk_(ptx::thread_index() % tile.chunks_per_row()) {
-  if (side == Side::Right && product.quantized) {
+  if (side == Side::Right && product.quantized && !product.right_codes) {
     expanding_.emplace(kernel, *product.quantized, tile,
                        ExpandingLoader::Place{product.columns, rows.first, rows.run, ptx::thread_index(), threads});
     return;

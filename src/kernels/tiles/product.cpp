@@ -35,6 +35,10 @@ Product::Product(const Group& group, const Graph& graph)
     const Expr& elements = weights ? weights->codes : matmul->b;
     right = {elements.id(), offset_of(graph, elements).at(axes)};
     quantized = weights ? matmul : nullptr;
+    const DType codes = elements.storage_type();
+    const bool is_bare = weights && weights->zero.is_constant(0) && weights->scale.is_constant(1);
+    if (is_bare && type == DType::F16 && (codes == DType::F8E4M3 || codes == DType::F8E5M2 || codes == DType::I8))
+      right_codes = codes;
     return;
   }
   const Value& input = graph[node.inputs[0]];

@@ -40,7 +40,7 @@ struct Product {
   DType type;
   Operand left;
   Operand right;
-  std::optional<DType> right_codes;  // if the right operand is stored in these 8 bits rather than in `type`
+  std::optional<DType> right_codes;  // if `right` holds bytes that need only be widened to F16
   std::optional<Window> window;
   const MatMul* quantized = nullptr;  // set if `right` holds only codes
 };
