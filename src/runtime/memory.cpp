@@ -149,7 +149,8 @@ Block Allocator::allocate(int64_t bytes, CUstream stream, bool pooled) {
 DeviceMemory Allocator::allocate_weights(int64_t bytes, CUstream stream) {
   reserve(weight_bytes_, bytes);
   weight_bytes_ -= bytes;  // they count once they are loaded
-  return memory_.allocate(bytes, stream, pooled_, has_budget());
+  // In the pool they would keep its last granule, of 32 MiB, from going back with the activations in it.
+  return memory_.allocate(bytes, stream, false, has_budget());
 }
 
 int64_t Allocator::available_bytes() const {

@@ -61,12 +61,12 @@ void StageLauncher::launch(CUstream stream, bool capturing) {
   if (stamps_) drop_graph();
   const std::span<const int> changed = binding_.refresh(stage_);
   if (feed_) return feed_->launch(section_.first_call, section_.end_call, stream);
+  if (section_.lanes.count > 1 && !services_.options.user_aux_streams.empty())
+    return launch_on_aux_streams(changed, stream, capturing);
   const bool was_in_pieces = !pieces_.empty();
   note_changes(changed.size());
   if (was_in_pieces != wants_pieces_ && (graph_ || was_in_pieces)) discard_graphs();
   if (!keeps_structure(changed) || !recapture_custom_calls(changed)) drop_graph();
-  // Inside one graph, the driver would choose the streams.
-  if (section_.lanes.count > 1 && !services_.options.user_aux_streams.empty()) return launch_on_aux_streams(stream);
   const bool is_new = !graph_ && pieces_.empty();
   if (is_new && launched_before_ && graphs_work_ && !capturing) try_to_build_graph();
   launched_before_ = true;
@@ -127,6 +127,7 @@ void StageLauncher::discard_graphs() {
 
 void StageLauncher::drop_graph() {
   discard_graphs();
+  branches_.reset();
   stamps_.reset();
   launched_before_ = false;
 }
@@ -167,35 +168,10 @@ void StageLauncher::build_graph() {
   graph_->instantiate();
 }
 
-void StageLauncher::launch_on_aux_streams(CUstream stream) {
-  const std::vector<Lanes::Place>& places = section_.lanes.places;
-  const auto stream_of = [&](int lane) { return lane == 0 ? stream : services_.options.user_aux_streams[lane - 1]; };
-  if (events_.empty()) {
-    std::vector<Event> events(places.size() + section_.lanes.count);
-    for (const Lanes::Place& place : places) {
-      for (const int other : place.waits) {
-        if (!events[other]) events[other] = make_event();
-      }
-    }
-    for (size_t number = places.size(); number < events.size(); ++number) events[number] = make_event();
-    events_ = std::move(events);
-  }
-  const auto lane_event = [&](int lane) { return events_[places.size() + lane].get(); };
-
-  KILN_CUDA(cuEventRecord, lane_event(0), stream);
-  for (int lane = 1; lane < section_.lanes.count; ++lane)
-    KILN_CUDA(cuStreamWaitEvent, stream_of(lane), lane_event(0), 0);
-  for (int position = 0; position < std::ssize(places); ++position) {
-    CUstream own = stream_of(places[position].lane);
-    const int call = section_.first_call + position;
-    for (const int other : places[position].waits) KILN_CUDA(cuStreamWaitEvent, own, events_[other].get(), 0);
-    if (!binding_.is_skipped(call)) launch_kernel(binding_.call(call), own);
-    if (events_[position]) KILN_CUDA(cuEventRecord, events_[position].get(), own);
-  }
-  for (int lane = 1; lane < section_.lanes.count; ++lane) {
-    KILN_CUDA(cuEventRecord, lane_event(lane), stream_of(lane));
-    KILN_CUDA(cuStreamWaitEvent, stream, lane_event(lane), 0);
-  }
+void StageLauncher::launch_on_aux_streams(std::span<const int> changed, CUstream stream, bool capturing) {
+  const bool is_new = !branches_;
+  if (is_new) branches_ = std::make_unique<BranchLauncher>(binding_, stage_, services_);
+  branches_->launch(changed, stream, !is_new && graphs_work_ && !capturing);
 }
 
 void StageLauncher::build_profile_graph(CUstream stream) {

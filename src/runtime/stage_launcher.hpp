@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "runtime/bound_program.hpp"
+#include "runtime/branch_launcher.hpp"
 #include "runtime/engine.hpp"
 #include "runtime/instruments.hpp"
 #include "runtime/memory.hpp"
@@ -40,7 +41,7 @@ class StageLauncher {
   void try_to_build_graph();
   void build_graph();
   void build_profile_graph(CUstream stream);
-  void launch_on_aux_streams(CUstream stream);
+  void launch_on_aux_streams(std::span<const int> changed, CUstream stream, bool capturing);
 
   BoundProgram& binding_;
   int stage_;
@@ -50,8 +51,7 @@ class StageLauncher {
 
   bool launched_before_ = false;
   bool graphs_work_;
-  std::vector<Event>
-      events_;  // for auxiliary streams: one for each call that another waits for, then one for each lane
+  std::unique_ptr<BranchLauncher> branches_;
   std::optional<Stamps> stamps_;  // set while the graph is the profiler's
   Block stamp_memory_;
   bool wants_pieces_ = false;

@@ -9,11 +9,11 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from support.language_models import write_tiny_model
 
 import onnxruntime_ep_kiln as kiln
 from support import is_simulated
 from support.engines import built_file, run_program
+from support.language_models import write_tiny_model
 
 ROOT = Path(__file__).parents[2]
 MINGW = "x86_64-w64-mingw32"

@@ -114,29 +114,6 @@ def test_the_time_of_five_branches(streams, make):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("count", [2, 4])
-def test_the_drivers_trace_shows_kernels_on_the_apps_streams_alone(streams, count, tmp_path):
-    profiler = pytest.importorskip("torch.profiler")
-    array, options = aux_options(streams[1 : 1 + count])
-    bound = Bound(*convolution_towers(), user_compute_stream=streams[0], **options)
-    marker = empty_on_device([2000], np.uint8)
-    with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as profile:
-        # The trace numbers streams in its own way, so each gets a fill whose size names it.
-        for number, stream in enumerate(streams[: 1 + count]):
-            size = ctypes.c_size_t(1001 + number)
-            cuda.call("cuMemsetD8Async", ctypes.c_uint64(marker.data_ptr()), 0, size, ctypes.c_void_p(stream))
-            cuda.synchronize(stream)
-        for _ in range(3):
-            bound.checked_run()
-    profile.export_chrome_trace(str(tmp_path / "trace.json"))
-    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    given = {e["args"]["stream"] for e in events if e.get("cat") == "gpu_memset" and e["args"]["bytes"] > 1000}
-    used = [e["args"]["stream"] for e in events if e.get("cat") == "kernel"]
-    print(f"\nkernels on the main and {count} auxiliary streams:", [used.count(stream) for stream in sorted(given)])
-    assert len(given) == 1 + count and set(used) == given
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("batch", [1, 8])
 def test_idle_activations_return_to_the_driver_and_cost_the_next_run_little(batch):
     idle_s = 0.3
@@ -214,9 +191,35 @@ def test_200_rounds_of_sessions(streams):
 
     for number in range(rounds // 5):
         one_round(number)
-    before, start = memory_in_use(), time.perf_counter()
-    for number in range(rounds):
-        one_round(number)
-    seconds, (host, device) = time.perf_counter() - start, (memory_in_use() - before) / MIB
-    print(f"\n{rounds} rounds in {seconds:.1f} s; host memory {host:+.2f} MiB, device memory {device:+.2f} MiB")
-    assert host < 2 and device <= 0
+    samples = [memory_in_use()]
+    for quarter in np.array_split(range(rounds), 4):
+        for number in quarter:
+            one_round(int(number))
+        samples.append(memory_in_use())
+    host, device = ((samples[1:] - samples[0]) / MIB).T
+    print(f"\n{rounds} rounds; MiB gained after each quarter: host {host.round(2)}, device {device.round(2)}")
+    assert host[-1] < 2 and device[-1] <= 0
+
+
+# This comes last: the driver's tracing stays attached, and keeps records of all that a process makes.
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [2, 4])
+def test_the_drivers_trace_shows_kernels_on_the_apps_streams_alone(streams, count, tmp_path):
+    profiler = pytest.importorskip("torch.profiler")
+    array, options = aux_options(streams[1 : 1 + count])
+    bound = Bound(*convolution_towers(), user_compute_stream=streams[0], **options)
+    marker = empty_on_device([2000], np.uint8)
+    with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as profile:
+        # The trace numbers streams in its own way, so each gets a fill whose size names it.
+        for number, stream in enumerate(streams[: 1 + count]):
+            size = ctypes.c_size_t(1001 + number)
+            cuda.call("cuMemsetD8Async", ctypes.c_uint64(marker.data_ptr()), 0, size, ctypes.c_void_p(stream))
+            cuda.synchronize(stream)
+        for _ in range(3):
+            bound.checked_run()
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    given = {e["args"]["stream"] for e in events if e.get("cat") == "gpu_memset" and e["args"]["bytes"] > 1000}
+    used = [e["args"]["stream"] for e in events if e.get("cat") == "kernel"]
+    print(f"\nkernels on the main and {count} auxiliary streams:", [used.count(stream) for stream in sorted(given)])
+    assert len(given) == 1 + count and set(used) == given

@@ -147,6 +147,22 @@ TEST_F(Sharing, BranchesRunOnTheAppsStreamsAndNoOthers) {
   EXPECT_EQ(SIMULATOR(kiln_sim_call_count)("cuStreamCreateWithPriority"), 0U);
 }
 
+TEST_F(Sharing, BranchesOnTheAppsStreamsAreGraphsThatFollowShapesAndAddresses) {
+  const Network branching(1, -1, 4);
+  const Caller first(*context);
+  const Caller second(*context);
+  options.fuse = false;
+  options.user_aux_streams = {first.stream(), second.stream()};
+  Engine engine = make(branching.model);
+  unsigned run = 0;
+  for (const int64_t rows : {3, 3, 3, 9, 0, 2, 2, 2}) {
+    caller.offset = run % 2 * 16;
+    caller.check(engine, branching, rows, ++run);
+  }
+  EXPECT_GE(engine.statistics().graph_launches, 4);
+  EXPECT_GT(engine.statistics().nodes_patched, 0);
+}
+
 TEST_F(Sharing, BranchesRunInsideOneGraph) {
   const Network branching(1, -1, 4);
   options.fuse = false;
