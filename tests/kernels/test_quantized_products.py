@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from references import conv
 
-from support import Graph, is_simulated, random
+from support import Graph, check, is_simulated, kiln_session, random, run, run_python
 from support.plans import check_plan, kernels, steps
 
 FP8 = ml.float8_e4m3fn
@@ -66,6 +66,62 @@ def test_int8_matmul(tmp_path, target_sm, a_type, b_type, a_zero, asymmetric, dy
 def test_thin_products(tmp_path, shape, dtype):
     is_integer = dtype == np.uint8
     check_matmul(tmp_path, shape, dtype, dtype, 9 * is_integer, is_integer, tolerance=None if is_integer else "tf32")
+
+
+@pytest.mark.parametrize("batch", [0, 1, 3])
+def test_both_operands_are_computed(tmp_path, batch):
+    g = Graph()
+    a = g.DequantizeLinear(g.input("a", np.uint8, ["n", 2, "m", 40]), 0.03, np.uint8(7))
+    b = g.DequantizeLinear(g.input("b", np.int8, ["n", 1, "k", 40]), 0.02, np.int8(-5))
+    model = g.model(g.MatMul(a, g.Transpose(b, perm=[0, 1, 3, 2])))
+    feeds = {"a": codes([batch, 2, 19, 40], np.uint8), "b": codes([batch, 1, 21, 40], np.int8)}
+
+    def reference(a, b):
+        return dequantized(a, np.float32(0.03), 7) @ dequantized(b, np.float32(0.02), -5).swapaxes(2, 3)
+
+    check(model, feeds, reference=reference, optimize=False, kiln_dump_dir=str(tmp_path), kiln_specialize="none")
+    assert ".s32.s8.s8" in instructions(tmp_path)
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(
+    ("device", "instruction"),
+    [
+        ({"KILN_SIMULATE": "sm_75", "KILN_SIM_NAME": "NVIDIA GeForce GTX 1660"}, "dp4a"),
+        ({"KILN_SIMULATE": "sm_89", "KILN_SIM_DRIVER_VERSION": "12.2"}, ".f32.f16.f16"),
+    ],
+    ids=["no tensor cores", "a driver without FP8"],
+)
+def test_what_the_machine_lacks_is_done_without(tmp_path, device, instruction):
+    calls = [
+        f"t.check_matmul(Path({str(tmp_path)!r}), (40, 24, 96), {t}, {t}, tolerance='tf32')"
+        for t in ("t.np.int8", "t.FP8")
+    ]
+    run_python("; ".join(["import test_quantized_products as t", "from pathlib import Path", *calls]), **device)
+    assert instruction in instructions(tmp_path) and ".e4m3" not in instructions(tmp_path)
+
+
+def test_a_depth_that_would_overflow_integer_sums_is_left_to_floats():
+    g = Graph()
+    a, b = (g.DequantizeLinear(g.input(name, np.uint8, [3, 40000]), 1.0) for name in "ab")
+    full = np.full([3, 40000], 255, np.uint8)
+    model, feeds = g.model(g.Gemm(a, b, transB=1)), {"a": full, "b": full}
+    check(model, feeds, reference=lambda a, b: a.astype(np.float64) @ b.T, optimize=False, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, FP8])
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+def test_the_tuner_accepts_tactics_that_quantize_their_results(tmp_path, dtype, precision):
+    w, x = codes([512, 64], dtype), codes([48, 512], dtype)
+    g = Graph()
+    y = g.MatMul(g.DequantizeLinear(g.input("x", dtype, x.shape), 0.03), g.DequantizeLinear(w, 0.01))
+    exact = dequantized(x, np.float32(0.03)) @ dequantized(w, np.float32(0.01))
+    step = np.float32(np.abs(exact).max() / 127)
+    model = g.model(fake_quantize(g, y, step, dtype))
+    session = kiln_session(model, kiln_dump_dir=str(tmp_path), kiln_specialize="eager", kiln_precision=precision)
+    np.testing.assert_allclose(run(session, {"x": x})[0], exact, atol=0.6 * step, rtol=0.07 * (dtype == FP8))
+    table = next(tmp_path.glob("*tuning.txt")).read_text()
+    assert table.count(" us ") > 1 and "refused" not in table, table
 
 
 TACTICS = [

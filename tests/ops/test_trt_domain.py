@@ -7,7 +7,8 @@ import pytest
 from onnx import TensorProto, helper
 
 import onnxruntime_ep_kiln as kiln
-from support import Graph, assert_close, check, is_simulated, kiln_session, random, run_python
+from support import Graph, assert_close, check, kiln_session, random, run_python
+from support.engines import build, run_engine
 from support.formats import FP4, FP8, block_maxima, mxfp8, nvfp4, rounded
 from support.graphs import onnx_type
 from support.plans import check_plan, kernels, steps
@@ -166,7 +167,6 @@ def test_negative_block_scales(sm):
 
 @pytest.mark.simulator
 def test_on_sm_120():
-    assert is_simulated()
     arguments = ["-q", "-p", "no:cacheprovider", __file__, "-k", "sm120 or tuner"]
     run_python(f"import pytest; raise SystemExit(pytest.main({arguments}))", KILN_SIMULATE="sm_120")
 
@@ -227,6 +227,16 @@ def test_exported_files_load_without_the_helper(make):
     session = ort.InferenceSession(model.SerializeToString(), options, enable_fallback=0)
     x = activations([20, 64])
     assert_close(session.run(None, {"x": x})[0], reference(x.astype(np.float64)))
+
+
+@pytest.mark.parametrize(
+    ("make", "keywords"),
+    [(fp8_linear, {}), (fp8_linear, {"label": None}), (nvfp4_linear, {}), (mxfp8_linear, {}), (int4_linear, {})],
+)
+def test_kilns_own_parser_takes_them_too(make, keywords):
+    model, reference = make([20, 64], 24, **keywords)
+    x = activations([20, 64])
+    assert_close(run_engine(build(model, kiln_precision="tf32"), {"x": x})[0], reference(x.astype(np.float64)))
 
 
 def test_a_finished_fp8_export_keeps_the_domain_and_the_stale_declarations():
