@@ -104,6 +104,7 @@ LoadedEngine::LoadedEngine(const Bytes& bytes) : file_(read_engine(bytes)) {
          "this is the payload of a compiled ONNX model; open that model with ONNX Runtime instead");
   }
   Model model = std::move(std::exchange(file_.models, {}).at(""));
+  if (model.outputs.empty()) fail(ErrorKind::InvalidArgument, "the engine is damaged: it has no output");
   input_count_ = model.inputs.size();
   tensors_ = model.inputs;
   tensors_.insert(tensors_.end(), model.outputs.begin(), model.outputs.end());

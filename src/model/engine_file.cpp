@@ -73,6 +73,7 @@ Profile read_profile(std::string_view message) {
       if (field.number == 1) name = field.text();
       if (field.number >= 2 && field.number - 2 < shapes.size()) field.add_integers(shapes[field.number - 2]);
     }
+    for (const std::vector<int64_t>& shape : shapes) check_shape(name, shape);
     profile[name] = shapes;
   }
   return profile;

@@ -48,15 +48,6 @@ uint64_t whole_number(const std::pair<std::string, std::string>& entry) {
   return number;
 }
 
-void check_shape(const std::string& name, const std::vector<int64_t>& shape) {
-  double elements = 1;
-  for (const int64_t size : shape) {
-    elements *= static_cast<double>(std::max<int64_t>(size, 1));
-    if (size < 0 || elements > kMostElements)
-      fail(ErrorKind::InvalidArgument, "the tensor '{}' has the impossible shape [{}]", name, join(shape));
-  }
-}
-
 std::vector<int64_t> read_sizes(std::string_view shape) {
   std::vector<int64_t> sizes;
   for (const Field& dim : fields_of(shape)) {
@@ -404,6 +395,15 @@ class Reader {
 };
 
 }  // namespace
+
+void check_shape(const std::string& name, const std::vector<int64_t>& shape) {
+  double elements = 1;
+  for (const int64_t size : shape) {
+    elements *= static_cast<double>(std::max<int64_t>(size, 1));
+    if (size < 0 || elements > kMostElements)
+      fail(ErrorKind::InvalidArgument, "the tensor '{}' has the impossible shape [{}]", name, join(shape));
+  }
+}
 
 ExternalSource files_beside(const std::string& model_path) {
   return [model_path](const std::string& location) {

@@ -1,6 +1,7 @@
 #include "provider/capability.hpp"
 
 #include <algorithm>
+#include <set>
 #include <unordered_map>
 
 #include "model/grouping.hpp"
@@ -106,9 +107,8 @@ class Judge {
 
 }  // namespace
 
-Capability find_capability(const OrtGraph* graph, std::string_view provider_name,
-                           const std::vector<std::string>& excluded_op_types) {
-  const Judge judge(graph, excluded_op_types);
+Capability find_capability(const OrtGraph* graph, std::string_view provider_name, const Options& options) {
+  const Judge judge(graph, options.excluded_op_types);
   Capability capability;
 
   // Bodies are offered before their node. What is claimed in one can no longer be compiled with that node.
@@ -120,6 +120,14 @@ Capability find_capability(const OrtGraph* graph, std::string_view provider_name
   std::vector<GroupingNode> links(nodes.size());
   std::unordered_map<std::string_view, int> producers;
   const ValueInfos graph_outputs = outputs_of(graph);
+  // Those releases also leave the type of such a value out of a compiled model, which then does not load.
+  std::set<std::string_view> untyped;
+  if (options.ep_context.write && host.release < kFirstReleaseThatPassesCaptures) {
+    for (const OrtNode* node : nodes) {
+      for (const OrtValueInfo* value : captures_of(node)) untyped.insert(name_of(value));
+    }
+  }
+  const auto is_untyped = [&](const OrtValueInfo* value) { return untyped.contains(name_of(value)); };
   for (size_t i = 0; i < nodes.size(); ++i) {
     bool exposes_container = false;
     for (const ValueInfos& values : {inputs_of(nodes[i]), captures_of(nodes[i])}) {
@@ -143,7 +151,9 @@ Capability find_capability(const OrtGraph* graph, std::string_view provider_name
       capability.partitions.push_back({nodes[i]});
       continue;
     }
-    const auto reason = exposes_container ? container_at_border : judge.why_not_compiled(nodes[i]);
+    auto reason = exposes_container ? container_at_border : judge.why_not_compiled(nodes[i]);
+    if (!reason && !untyped.empty() && std::ranges::any_of(outputs_of(nodes[i]), is_untyped))
+      reason = "a body reads its output, so it is compiled only when the compiled model is opened";
     if (!reason) {
       links[i].is_claimed = true;
     } else if (judge.has_kernel(nodes[i])) {

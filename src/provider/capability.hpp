@@ -14,7 +14,6 @@ struct Capability {
   std::vector<std::string> refusals;         // one sentence for each declined node
 };
 
-Capability find_capability(const OrtGraph* graph, std::string_view provider_name,
-                           const std::vector<std::string>& excluded_op_types);
+Capability find_capability(const OrtGraph* graph, std::string_view provider_name, const Options& options);
 
 }  // namespace kiln::provider

@@ -62,7 +62,10 @@ OrtStatus* guarded(Function&& function) noexcept {
 // For entries that have no way to report a failure.
 template <typename Function>
 void ignoring_errors(Function&& function) noexcept {
-  if (OrtStatus* status = guarded(function)) ort().ReleaseStatus(status);
+  try {
+    function();
+  } catch (...) {  // NOLINT(bugprone-empty-catch)
+  }
 }
 
 struct OrtReleaser {

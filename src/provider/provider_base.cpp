@@ -94,7 +94,7 @@ void ProviderBase::claim(const OrtGraph* graph, OrtEpGraphSupportInfo* claims, c
   } else if (context.write) {
     return;  // A body cannot hold an EPContext node, so it is partitioned when the compiled model is opened.
   }
-  const Capability capability = find_capability(graph, name_, options_.excluded_op_types);
+  const Capability capability = find_capability(graph, name_, options_);
   for (const std::string& refusal : capability.refusals) {
     if (!logged_refusals_.insert(refusal).second) continue;
     logger.log(refusal_severity_, "{}", refusal);

@@ -105,7 +105,7 @@ def test_control_flow_whether_claimed_whole_or_not(tmp_path):
     model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
         g (float[4] x, bool flag) => (float[4] y) {
             t = Abs (x)
-            y = If (flag) <then_branch = a () => (float[4] r) <float[1] c = {2}> { r = Mul (t, c) },
+            y = If (flag) <then_branch = a () => (float[4] r) { r = Mul (t, t) },
                            else_branch = b () => (float[4] s) { u = Sin (t) s = Add (u, x) }>
         }""")
     for name, options in [("whole.onnx", {}), ("apart.onnx", {"nv_op_types_to_exclude": "Sin"})]:

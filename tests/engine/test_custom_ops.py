@@ -94,6 +94,31 @@ def test_ptx_fuses_into_the_product_before_it(dtype):
     assert kiln.report().rsplit("generic plan\n", 1)[1].split("Engine")[0].count("\n") == 1
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kiln_precision": "fp16"},
+        {"nv_weight_streaming_budget": 1},
+        {"nv_length_aux_stream_array": 2},
+        {"kiln_fusion": 0},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_a_launch_gets_its_own_type_and_layout_in_every_mode(options):
+    """A convolution would give it channels last, and the fp16 mode halves. All values are exact in fp16."""
+    g = Graph()
+    filters = random([16, 16, 3, 3], np.int32, low=0, high=2).astype(np.float32) / 128
+    features = g.Conv(g.input("x", np.float32, [1, 16, 8, 8]), filters)
+    rows = g.Reshape(features, [16, 36])
+    counts = g.node("Histogram", rows, domain="sample", bins=64)
+    session = kiln_session(g.model(counts, g.Conv(features, filters)), kiln_tuning=0, **options)
+    x = random([1, 16, 8, 8], np.int32, low=0, high=2).astype(np.float32)
+    windows = np.lib.stride_tricks.sliding_window_view(x[0], (3, 3), (1, 2))
+    expected = histogram(np.einsum("chwij,fcij->fhw", windows, filters).reshape(16, 36), 64)
+    for _ in range(3):
+        assert_close(session.run(None, {"x": x})[0], expected)
+
+
 def test_constants_and_sizes_may_pass_through_custom_operators():
     g, table = Graph(), random([2, 30], high=1)
     counts = g.node("Histogram", g.node("SmoothStep", table, domain="sample"), domain="sample", bins=4)

@@ -113,6 +113,17 @@ def test_sizes_and_offsets_are_not_trusted_even_under_right_checksums():
     assert refused > 100
 
 
+def test_a_profile_in_the_file_is_not_trusted():
+    def huge_batch(builder, config):
+        profile = builder.create_optimization_profile()
+        profile.set_shape("x", (1, 3, 8, 8), (1, 3, 8, 8), (2**32, 3, 8, 8))
+        config.add_optimization_profile(profile)
+
+    engine = build(small_net(), huge_batch)
+    at = engine.index(b"\x80\x80\x80\x80\x10\x03")
+    assert "impossible shape" in load_refusal(resealed(engine, at + 5, "B", 127))
+
+
 def test_a_file_cannot_set_options_that_name_libraries_or_files(tmp_path):
     for key in (b"kiln_custom_op_library", b"nv_runtime_cache_path"):
         carrier = b"kiln_disabled_tactics" if len(key) == 21 else b"nv_max_shared_mem_size"
