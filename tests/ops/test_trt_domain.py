@@ -137,6 +137,9 @@ def test_unfinished_exports_have_the_weights_themselves(tmp_path, make, keywords
 def test_block_scaled_kernels(tmp_path, make, kind, sm, tile):
     check_linear(tmp_path, make, [70, 896], 136, tactic=f"{kind} tile={tile}", options={"nv_target_sm": sm})
     assert kernels(tmp_path) == ["reduce_rows", "matmul"]
+    assert "red.global.or" not in "".join(path.read_text() for path in tmp_path.glob("*.ptx")), (
+        "nibbles are stored singly"
+    )
 
 
 @pytest.mark.needs_sm(120)

@@ -178,8 +178,8 @@ double estimate_cycles(const ScaledTactic& tactic, const Product& product, const
   };
   const double per_processor =
       std::ceil(tiles(product.rows, tactic.rows) * tiles(product.columns, tactic.columns) / target.processors);
-  const double resident =
-      std::clamp<double>(target.shared_bytes_per_processor / (tactic.shared_bytes() + 1024), 1, per_processor);
+  const int fitting = target.shared_bytes_per_processor / (tactic.shared_bytes() + 1024);
+  const double resident = std::clamp<double>(fitting, 1, per_processor);
   // Tensor cores take the same time for the same bytes, which expanding makes four times as many.
   const double as_stored = tactic.rows * tactic.columns * (kChunks * kChunkBytes / 2.0) / target.mma_macs_per_cycle;
   const double arithmetic = as_stored * (tactic.is_block_scaled ? 0.5 : tactic.type == DType::F4E2M1 ? 4 : 1.2);
