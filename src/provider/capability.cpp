@@ -20,6 +20,8 @@ constexpr const char* container_at_border =
 constexpr Release kFirstReleaseThatPassesCaptures{1, 27, 0};
 // Before this one, fused nodes in different graphs of a model get the same name, and the session fails.
 constexpr Release kFirstReleaseThatFusesInBodies{1, 24, 4};
+// Before this one, a compiled model may lack the type of a value that only a body reads, and then does not load.
+constexpr Release kFirstReleaseThatTypesCaptures{1, 32, 0};
 
 std::string op_type_of(const OrtNode* node) { return ask<const char*>(ort().Node_GetOperatorType, node); }
 
@@ -120,10 +122,10 @@ Capability find_capability(const OrtGraph* graph, std::string_view provider_name
   std::vector<GroupingNode> links(nodes.size());
   std::unordered_map<std::string_view, int> producers;
   const ValueInfos graph_outputs = outputs_of(graph);
-  // Those releases also leave the type of such a value out of a compiled model, which then does not load.
   std::set<std::string_view> untyped;
-  if (options.ep_context.write && host.release < kFirstReleaseThatPassesCaptures) {
+  if (options.ep_context.write && host.release < kFirstReleaseThatTypesCaptures) {
     for (const OrtNode* node : nodes) {
+      if (bodies_of(node).empty() || !judge.why_not_compiled(node)) continue;
       for (const OrtValueInfo* value : captures_of(node)) untyped.insert(name_of(value));
     }
   }

@@ -184,7 +184,8 @@ def test_a_bad_payload_is_refused_with_its_cause(tmp_path):
 
 def test_a_virtual_device_only_compiles(tmp_path):
     compiled(tmp_path)
-    (virtual,) = [device for device in ort.get_ep_devices() if "is_virtual" in device.ep_metadata]
+    ours = (device for device in ort.get_ep_devices() if device.ep_name == kiln.get_ep_name())
+    virtual = next(device for device in ours if "is_virtual" in device.ep_metadata)
     options = ort.SessionOptions()
     options.add_provider_for_devices([virtual], {})
     with pytest.raises(Exception, match="can only compile"):
