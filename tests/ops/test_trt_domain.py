@@ -1,5 +1,7 @@
 """The graphs that NVIDIA's Model Optimizer writes, against their definitions in NumPy."""
 
+import re
+
 import ml_dtypes as ml
 import numpy as np
 import onnxruntime as ort
@@ -110,6 +112,9 @@ def check_linear(folder, make, shape, columns, declared=None, tactic="", options
 @pytest.mark.parametrize("declared", [None, ["batch", "length", 352]])
 def test_linear_layers(tmp_path, make, sm, declared):
     check_linear(tmp_path, make, [2, 35, 352], 72, declared, options={"nv_target_sm": sm})
+    weights = re.findall(r"(\w+)\[([\d, ]+)\].* = weight", next(tmp_path.glob("*hoist*")).read_text())
+    largest = max(weights, key=lambda weight: np.prod([int(size) for size in weight[1].split(",")]))
+    assert largest[0] in ("e4m3", "e2m1", "i4"), "the weights stay packed"
 
 
 @pytest.mark.parametrize(
