@@ -1,4 +1,5 @@
-#include "ops/context.hpp"
+#include "ops/pooling.hpp"
+
 #include "ops/formulas.hpp"
 #include "ops/reductions.hpp"
 #include "ops/window.hpp"
@@ -8,7 +9,8 @@ namespace {
 
 class Pool {
  public:
-  explicit Pool(Context& c) : x(c.input(0)), window(c, c.integers("kernel_shape"), spatial_sizes(c, x), true), c_(c) {}
+  Pool(Context& c, const Operand& input)
+      : x(input), window(c, c.integers("kernel_shape"), spatial_sizes(c, x), true), c_(c) {}
 
   // `term` gets the output's position, the input's and the element there. Padding takes no part.
   Operand reduce(ReduceOp op, DType type,
@@ -43,7 +45,7 @@ Expr column_major_number(const Expr& number, const Shape& spatial) {
 }
 
 void lower_max_pool(Context& c) {
-  const Pool pool(c);
+  const Pool pool(c, c.input(0));
   const Operand peaks = pool.reduce(ReduceOp::Max, pool.x.type, the_element);
   c.set_output(peaks);
   if (!c.wants_output(1)) return;
@@ -72,13 +74,7 @@ Dim tap_count(const SlidingWindow& window, const Index& position, bool padding) 
   return count;
 }
 
-void lower_average_pool(Context& c) {
-  const Pool pool(c);
-  const Operand sum = pool.reduce(ReduceOp::Sum, compute_type(pool.x.type), the_element);
-  c.set_output(c.map(pool.x.type, sum.shape, [&](const Index& i) {
-    return sum(i) / cast(tap_count(pool.window, part(i, 2), c.flag("count_include_pad")), sum.type);
-  }));
-}
+void lower_average_pool(Context& c) { c.set_output(average_pool(c, c.input(0))); }
 
 Expr lp_term(const Context& c, const Expr& x) {
   const int64_t p = c.integer("p", 2);
@@ -95,7 +91,7 @@ void set_lp_root(Context& c, const Operand& sum) {
 }
 
 void lower_lp_pool(Context& c) {
-  const Pool pool(c);
+  const Pool pool(c, c.input(0));
   set_lp_root(c, pool.reduce(ReduceOp::Sum, compute_type(pool.x.type),
                              [&](const Index&, const Index&, const Expr& x) { return lp_term(c, x); }));
 }
@@ -137,6 +133,14 @@ constexpr Operator kOperators[] = {
 };
 
 }  // namespace
+
+Operand average_pool(Context& c, const Operand& x) {
+  const Pool pool(c, x);
+  const Operand sum = pool.reduce(ReduceOp::Sum, compute_type(x.type), the_element);
+  return c.map(x.type, sum.shape, [&](const Index& i) {
+    return sum(i) / cast(tap_count(pool.window, part(i, 2), c.flag("count_include_pad")), sum.type);
+  });
+}
 
 Operators pooling_operators() { return kOperators; }
 

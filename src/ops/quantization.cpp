@@ -10,6 +10,7 @@
 #include "ops/convolution.hpp"
 #include "ops/formulas.hpp"
 #include "ops/matmul.hpp"
+#include "ops/pooling.hpp"
 #include "ops/reductions.hpp"
 #include "ops/slicing.hpp"
 
@@ -377,6 +378,26 @@ void lower_linear_global_average_pool(Context& c) {
   set_quantized(c, c.input(0).type, 3, sum.shape, [&](const Index& i) { return sum(i) / split.count(x.type); });
 }
 
+void lower_linear_average_pool(Context& c) {
+  const Operand y = average_pool(c, dequantized(c, 0));
+  set_quantized(c, c.input(0).type, 3, y.shape, y);
+}
+
+void lower_linear_softmax(Context& c) {
+  const Operand x = dequantized(c, 0);
+  const int axis = c.axis(c.integer("axis", -1), x.rank());
+  const AxisSplit split = c.integer("opset") < 13 ? AxisSplit::from(x.shape, axis) : AxisSplit(x.shape, {axis});
+  set_quantized(c, c.input(0).type, 3, x.shape, softmax(c, x, split, x.type));
+}
+
+void lower_linear_where(Context& c) {
+  const Operand condition = c.input(0);
+  const Operand a = dequantized(c, 1);
+  const Operand b = dequantized(c, 4);
+  set_quantized(c, c.input(1).type, 7, c.broadcast(condition.shape, c.broadcast(a.shape, b.shape)),
+                [&](const Index& i) { return select(condition.broadcast(i), a.broadcast(i), b.broadcast(i)); });
+}
+
 void lower_linear_concat(Context& c) {
   std::vector<Operand> parts = {dequantized(c, 2)};
   for (int input = 5; input < c.input_count(); input += 3) parts.push_back(dequantized(c, input));
@@ -398,12 +419,18 @@ constexpr Operator kOperators[] = {
     {"com.microsoft::MatMulIntegerToFloat", 1, Types::Integers, 7, 1, "", lower_matmul_to_float},
     {"com.microsoft::QGemm", 1, Types::Integers, 9, 1, "alpha transA transB", lower_quantized_gemm},
     {"com.microsoft::QLinearAdd", 1, Types::Integers, 8, 1, "", lower_linear_binary<Op::Add>},
+    {"com.microsoft::QLinearAveragePool", 1, Types::Integers, 5, 1,
+     "auto_pad=NOTSET|SAME_UPPER|SAME_LOWER|VALID ceil_mode channels_last=0 count_include_pad kernel_shape pads "
+     "strides",
+     lower_linear_average_pool},
     {"com.microsoft::QLinearConcat", 1, Types::Floats, kVariadic, 1, "axis", lower_linear_concat},
     {"com.microsoft::QLinearGlobalAveragePool", 1, Types::Integers, 5, 1, "channels_last=0",
      lower_linear_global_average_pool},
     {"com.microsoft::QLinearLeakyRelu", 1, Types::Integers, 5, 1, "alpha", lower_linear_leaky_relu},
     {"com.microsoft::QLinearMul", 1, Types::Integers, 8, 1, "", lower_linear_binary<Op::Mul>},
     {"com.microsoft::QLinearSigmoid", 1, Types::Integers, 5, 1, "", lower_linear_sigmoid},
+    {"com.microsoft::QLinearSoftmax", 1, Types::Integers, 5, 1, "axis opset", lower_linear_softmax},
+    {"com.microsoft::QLinearWhere", 1, Types::Bool, 9, 1, "", lower_linear_where},
     {"com.microsoft::QuantizeLinear", 1, Types::Floats, 3, 1, "axis", lower_quantize},
 };
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from operator_checks import check_node, check_node_by_onnx, floats, run_node
 
-from support import check, random, single_node
+from support import Graph, check, random, single_node
 
 
 def full_range(shape, dtype, seed=0):
@@ -67,6 +67,13 @@ def test_operators_of_the_quantization_tool():
         check_contrib(op_type, *a, *b, *result)
     for op_type in ("QLinearSigmoid", "QLinearLeakyRelu", "QLinearGlobalAveragePool"):
         check_contrib(op_type, *a, *result)
+    check_contrib("QLinearAveragePool", *a, *result, kernel_shape=[3, 2], pads=[1, 0, 1, 1], strides=[2, 1])
+    check_contrib("QLinearWhere", random([5, 1], np.bool_), *a, *b, *result)
+    for opset in (11, 13):
+        g = Graph()
+        x = g.input("x", np.uint8, a[0].shape)
+        y = g.QLinearSoftmax(x, *a[1:], np.float32(1 / 256), np.uint8(0), axis=2, opset=opset, domain="com.microsoft")
+        check(g.model(y), {"x": a[0]})
     check_contrib("QLinearConcat", *result, *a, *b, axis=1)
     a[0], b[0] = a[0][0, 0], b[0][0, 0]
     check_contrib("QGemm", *a, *b, random([5], np.int32), *result, transB=1, alpha=0.5)
