@@ -43,9 +43,10 @@ class Replay:
         torch.cuda.synchronize()
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph, stream=self._stream):
-            torch.cuda.reset_peak_memory_stats()  # What the search for kernels took does not count.
+            held, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
             self._output = function(*inputs)
-        self._peak_bytes = torch.cuda.max_memory_allocated()
+        # Weights, inputs and the pool that the graph keeps, but not what the search for kernels took.
+        self._peak_bytes = held + torch.cuda.memory_reserved() - reserved
 
     def _run(self) -> None:
         self._graph.replay()

@@ -174,8 +174,7 @@ void KernelWriter::launch(const std::string& name, const Geometry& geometry) {
   Kernel kernel{name,
                 builder_.finish({name, geometry.threads, geometry.min_blocks_per_processor, geometry.cluster_blocks}),
                 geometry.threads, geometry.shared_bytes, geometry.cluster_blocks};
-  if (geometry.overlaps_streams && context_.target().dependent_launch)
-    kernel.carve_out_percent = kStreamCarveOutPercent;
+  kernel.carve_out_percent = geometry.carve_out_percent;
   kernel.key = Fingerprint::of(kernel.ptx).then(geometry.shared_bytes);
   launch_.grid = geometry.grid;
   context_.add_launch(std::move(kernel), std::move(launch_));

@@ -13,9 +13,6 @@
 
 namespace kiln {
 
-// The share of a processor's shared memory that kernels around a Stream group use. The rest holds loads in flight.
-inline constexpr int kStreamCarveOutPercent = 64;
-
 // What a generator may ask of the plan that it adds a step to.
 class StepContext {
  public:
@@ -71,8 +68,8 @@ class KernelWriter {
     int shared_bytes = 0;
     int min_blocks_per_processor = 1;
     int cluster_blocks = 1;
-    // Kernels overlap on a processor only if they split it alike between shared memory and L1.
-    bool overlaps_streams = false;
+    // Of a processor's shared memory, where kernels overlap; L1 gets the rest. -1 leaves it to the plan.
+    int carve_out_percent = -1;
   };
   void launch(const std::string& name, const Geometry& geometry);
 

@@ -41,6 +41,8 @@ Prepared prepare(Graph lowered, const Target& target, const CompileOptions& opti
 struct Facts {
   // Sizes are built into the kernels rather than passed to them.
   bool specialize = false;
+  // For a plan that gets a table of sizes, which cannot hold tensor maps.
+  bool avoid_tensor_maps = false;
   // For each symbol, a constant or an expression of other symbols, or nothing if it stays free.
   std::vector<std::optional<Dim>> symbols;
   // Likely values of the free symbols, for the choice of tactics alone.

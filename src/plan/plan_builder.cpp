@@ -57,12 +57,17 @@ std::vector<Tactic> ranked(std::vector<Tactic> tactics) {
   return tactics;
 }
 
+Target without_unwanted(Target target, const Facts& facts) {
+  target.warpgroup_mma = target.warpgroup_mma && !facts.avoid_tensor_maps;
+  return target;
+}
+
 class PlanBuilder final : public StepContext {
  public:
   PlanBuilder(const Graph& graph, const Target& target, const CompileOptions& options, const Facts& facts,
               const TypicalSizes& typical)
       : graph_(graph),
-        target_(target),
+        target_(without_unwanted(target, facts)),
         options_(options),
         facts_(facts),
         typical_(typical),
@@ -87,6 +92,7 @@ class PlanBuilder final : public StepContext {
         add_step(group);
       }
     }
+    choose_carve_out();
     return std::move(plan_);
   }
 
@@ -149,6 +155,14 @@ class PlanBuilder final : public StepContext {
           plan_.buffers[present].updated_input = graph_[past].number;
       }
     }
+  }
+
+  // A kernel can start early on a processor only if it splits that one's memory as the kernel before it does.
+  void choose_carve_out() {
+    const auto wish =
+        std::ranges::find_if(plan_.kernels, [](const Kernel& each) { return each.carve_out_percent >= 0; });
+    const int percent = wish == plan_.kernels.end() ? 100 : wish->carve_out_percent;
+    for (Kernel& kernel : plan_.kernels) kernel.carve_out_percent = target_.dependent_launch ? percent : -1;
   }
 
   void require_narrow(const Dim& size) {
@@ -235,6 +249,7 @@ class PlanBuilder final : public StepContext {
     Step& step = plan_.stages.back().steps.emplace_back();
     step.problem =
         problem.identity.then(static_cast<uint64_t>(options_.precision)).then(static_cast<uint64_t>(index_type_));
+    if (facts_.avoid_tensor_maps) step.problem = step.problem.then(1);
     std::set<BufferId> distinct;
     for (const ValueId value : problem.operands)
       distinct.insert(step.operands.emplace_back(buffer_of(value), graph_[value].type).first);
@@ -269,7 +284,7 @@ class PlanBuilder final : public StepContext {
   }
 
   const Graph& graph_;
-  const Target& target_;
+  Target target_;
   const CompileOptions& options_;
   const Facts& facts_;
   const TypicalSizes& typical_;

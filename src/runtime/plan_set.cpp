@@ -5,6 +5,7 @@
 #include "base/error.hpp"
 #include "base/parallel.hpp"
 #include "base/stopwatch.hpp"
+#include "plan/size_table.hpp"
 #include "runtime/services.hpp"
 #include "runtime/tuner.hpp"
 
@@ -33,6 +34,11 @@ Fingerprint structure_of(const Graph& graph) {
     if (symbol.formula) key = key.then(symbol.formula.fingerprint());
   }
   return key;
+}
+
+Plan with_any_table(Plan plan, const Specialty& specialty, const Target& target) {
+  if (specialty.has_size_table) add_size_table(plan, target, specialty.symbols);
+  return plan;
 }
 
 }  // namespace
@@ -224,13 +230,18 @@ void PlanSet::make(Entry& entry, bool may_tune) {
   const auto compile = [&](bool is_final) {
     return services_.compile(graph_, specialty.facts(graph_), is_final ? entry.label : "");
   };
+  const auto finished = [&](const Plan& plan) { return with_any_table(plan, specialty, services_.target); };
   Plan plan = compile(!tunes);
   if (!fits_narrow_indices(find_checkpoints(graph_, plan).front(), specialty.symbols)) {
     specialty.wide_indices = true;
     plan = compile(!tunes);
   }
+  if (specialty.free_count(graph_) > 0 && gains_from_size_table(plan)) {
+    specialty.has_size_table = true;
+    plan = compile(!tunes);
+  }
   if (!tunes || mode_ == Specialize::Lazy) {
-    publish(entry, load(plan, "specialized", specialty.wide_indices, specialty.lanes, threads));
+    publish(entry, load(finished(plan), "specialized", specialty.wide_indices, specialty.lanes, threads));
   }
 
   Tuning tuning;
@@ -241,12 +252,12 @@ void PlanSet::make(Entry& entry, bool may_tune) {
           tune({graph_, weights_, specialty.facts(graph_), plan, specialty.symbols, stages, entry.label}, services_);
     } catch (const Error&) {
       if (mode_ == Specialize::Eager)
-        publish(entry, load(plan, "specialized", specialty.wide_indices, specialty.lanes, threads));
+        publish(entry, load(finished(plan), "specialized", specialty.wide_indices, specialty.lanes, threads));
       throw;
     }
     specialty.tactics = tuning.tactics;
     if (!specialty.tactics.empty() || !services_.options.dump_folder.empty()) plan = compile(true);
-    ProgramPtr program = load(plan, "tuned", specialty.wide_indices, specialty.lanes, threads);
+    ProgramPtr program = load(finished(plan), "tuned", specialty.wide_indices, specialty.lanes, threads);
     publish(entry, program);
     if (ProgramPtr branched = with_branches_if_faster(program, std::move(plan), specialty)) {
       specialty.lanes = kTriedLanes;
@@ -270,7 +281,7 @@ ProgramPtr PlanSet::with_branches_if_faster(const ProgramPtr& in_line, Plan plan
   const EngineOptions& options = services_.options;
   if (options.max_aux_streams >= 0 || !options.user_aux_streams.empty() || !options.cuda_graphs) return nullptr;
   if (plan.stages.size() != 1 || std::ranges::any_of(weights_, &Weight::on_host)) return nullptr;
-  // Sizes that keep changing are patched in while the GPU runs, which needs one line.
+  // Branches make a graph dearer to patch.
   if (specialty.free_count(graph_) > 0) return nullptr;
   // The race runs on made-up data, which an app's operator may not survive.
   if (std::ranges::any_of(plan.kernels, [](const Kernel& kernel) { return kernel.launcher != nullptr; }))
@@ -284,7 +295,8 @@ ProgramPtr PlanSet::with_branches_if_faster(const ProgramPtr& in_line, Plan plan
 void PlanSet::restore(Entry& entry, int threads) {
   const Specialty& specialty = entry.specialty;
   try {
-    Plan plan = services_.compile(graph_, specialty.facts(graph_), entry.label);
+    Plan plan =
+        with_any_table(services_.compile(graph_, specialty.facts(graph_), entry.label), specialty, services_.target);
     const int lanes = services_.options.user_aux_streams.empty() ? specialty.lanes : default_lanes();
     publish(entry, load(std::move(plan), services_.options.tune ? "tuned" : "specialized", specialty.wide_indices,
                         lanes, threads));

@@ -50,7 +50,8 @@ int Specialty::free_count(const Graph& graph) const {
 }
 
 Facts Specialty::facts(const Graph& graph) const {
-  Facts facts{.specialize = true, .wide_indices = wide_indices, .tactics = tactics};
+  Facts facts{
+      .specialize = true, .avoid_tensor_maps = has_size_table, .wide_indices = wide_indices, .tactics = tactics};
   facts.symbols.resize(symbols.size());
   bool typical_known = true;
   for (int id = 0; id < std::ssize(symbols); ++id) {
@@ -74,8 +75,8 @@ Facts Specialty::facts(const Graph& graph) const {
 std::string to_text(std::span<const Specialty> specialties) {
   std::string text;
   for (const Specialty& specialty : specialties) {
-    text += format("{} {} {:d} {:d} {}\n", specialty.symbols.size(), specialty.tactics.size(),
-                   specialty.read_back_known, specialty.wide_indices, specialty.lanes);
+    text += format("{} {} {:d} {:d} {:d} {}\n", specialty.symbols.size(), specialty.tactics.size(),
+                   specialty.read_back_known, specialty.wide_indices, specialty.has_size_table, specialty.lanes);
     for (size_t id = 0; id < specialty.symbols.size(); ++id) {
       text += format("{} {}\n", specialty.symbols[id], specialty.sources[id]);
     }
@@ -92,7 +93,8 @@ std::vector<Specialty> parse_specialties(const std::string& text, const Graph& g
   for (size_t symbol_count = 0; in >> symbol_count && symbol_count == graph.symbols.size();) {
     Specialty specialty{std::vector<int64_t>(symbol_count), std::vector<int>(symbol_count)};
     size_t tactic_count = 0;
-    in >> tactic_count >> specialty.read_back_known >> specialty.wide_indices >> specialty.lanes;
+    in >> tactic_count >> specialty.read_back_known >> specialty.wide_indices >> specialty.has_size_table >>
+        specialty.lanes;
     for (int id = 0; id < std::ssize(graph.symbols); ++id) {
       int& source = specialty.sources[id];
       in >> specialty.symbols[id] >> source;

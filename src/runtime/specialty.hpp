@@ -28,6 +28,7 @@ struct Specialty {
   std::vector<int> sources;      // for each symbol: kFixed, itself if it is free, or an earlier one that it equals
   bool read_back_known = false;  // whether `symbols` has those too
   bool wide_indices = false;
+  bool has_size_table = false;
   int lanes = 1;
   std::map<Fingerprint, std::string> tactics;
 };

@@ -95,9 +95,8 @@ class CachedAttentionKernel {
     softmax.join_warps(outputs, owner_, tactic_.owners(), slice_, tactic_.slices());
     if (split_count() != 1) ptx::if_then(busy_splits > 1, [&] { join_blocks(softmax, outputs, busy_splits); });
     write(softmax, outputs);
-    kernel_.launch(
-        "cached_attention",
-        {{row_tiles_ * shape_.heads(), split_count(), 1}, tactic_.threads(), tiles_.bytes, 1, 1, tactic_.decodes});
+    kernel_.launch("cached_attention",
+                   {{row_tiles_ * shape_.heads(), split_count(), 1}, tactic_.threads(), tiles_.bytes});
   }
 
  private:
@@ -371,9 +370,8 @@ class CachedAttentionKernel {
 
 // The largest tiles that fit.
 CacheTactic choose_tactic(const CacheShape& shape, const Target& target) {
-  // A larger block would keep the kernels around it from sharing its processor.
-  const int most_bytes =
-      std::min(target.shared_bytes_per_block, target.shared_bytes_per_processor * kStreamCarveOutPercent / 100);
+  // Leaves room for the kernels before and after.
+  const int most_bytes = std::min(target.shared_bytes_per_block, target.shared_bytes_per_processor * 5 / 8);
   const int row_bytes = shape.chunks * kChunkBytes;
   for (const bool decodes : {true, false}) {
     for (int warps = decodes ? 8 : 4; warps >= 1; warps /= 2) {

@@ -21,6 +21,7 @@ using ptx::Values;
 using Sources = ExpressionWriter::Sources;
 
 constexpr int kTileColumns = 16;
+constexpr int kCarveOutPercent = 40;  // the loads on their way need the rest as L1
 constexpr int kPiecesPerStep = StreamShape::kPiecesPerStep;
 constexpr int kStepBytes = StreamShape::kStepBytes;
 
@@ -84,7 +85,7 @@ class StreamMatMul {
                                      tactic_.shared_bytes(shape_, group_),
                                      tactic_.resident_blocks(shape_),
                                      1,
-                                     true});
+                                     kCarveOutPercent});
   }
 
  private:

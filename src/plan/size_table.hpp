@@ -1,0 +1,17 @@
+#pragma once
+
+#include <span>
+
+#include "plan/plan.hpp"
+#include "target/target.hpp"
+
+// For a plan whose sizes change in every run. Patching a launch can take the host longer than the kernel takes the GPU,
+// so one launch writes all sizes to a table and the others read them there.
+namespace kiln {
+
+bool gains_from_size_table(const Plan& plan);
+
+// Grids get room for twice what they are with these symbols. Launches with tensor maps stay as they are.
+void add_size_table(Plan& plan, const Target& target, std::span<const int64_t> typical_symbols);
+
+}  // namespace kiln
