@@ -5,7 +5,7 @@ import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -83,7 +83,7 @@ def main() -> int:
             references.append(pool.submit(run_job, job, options.results / f"{name}.reference.log", _PYTORCH_TIMEOUT_S))
         for reference in references:
             report.machine = reference.result()
-        pending = {}
+        pending: dict[tuple[str, str], Future[Result]] = {}
         for row, name in names.items():
             task = kiln.Task(row, files[name].result(), Path(folder) / f"{row}.npz", models.TOLERANCES[name])
             pending |= {(row, each.name): pool.submit(_measure, task, each, options) for each in options.variants}

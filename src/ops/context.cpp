@@ -124,19 +124,7 @@ std::vector<Operand> Context::inputs() const {
 // A count that wrapped around would be given too little memory, or too few steps. Of counts that differ only by a
 // constant factor, the largest is checked.
 void Context::require_countable(const Shape& shape) {
-  double factor = 1;
-  std::vector<Fingerprint> varying;
-  for (const Dim& size : shape) {
-    if (size.is_constant()) {
-      factor *= static_cast<double>(size.constant());
-    } else {
-      varying.push_back(size.fingerprint());
-    }
-  }
-  std::ranges::sort(varying);
-  Fingerprint sizes;
-  for (const Fingerprint size : varying) sizes = sizes.then(size);
-  if (!lowering_.is_largest_count(sizes, factor)) return;
+  if (!lowering_.is_largest_count(shape)) return;
   Expr count = constant(DType::F64, 1);
   for (const Dim& size : shape) count = count * cast(size, DType::F64);
   const Expr fits = less_equal(count, like(count, static_cast<double>(kSizeRange.max)));

@@ -50,6 +50,7 @@ ValueId Lowering::add_input(const ModelValue& input) {
         .kind = Symbol::Kind::InputSize, .input = static_cast<int>(number), .position = std::ssize(shape)};
     shape.push_back(size >= 0 ? Dim(size) : graph_.add_symbol(symbol));
   }
+  is_largest_count(shape);  // a run refuses an input that is too large
   return graph_.add_input(input.name, input.type, std::move(shape));
 }
 
@@ -162,8 +163,20 @@ Dim Lowering::entropy() {
   return *entropy_;
 }
 
-bool Lowering::is_largest_count(Fingerprint varying_sizes, double factor) {
-  double& largest = largest_factors_[varying_sizes];
+bool Lowering::is_largest_count(const Shape& shape) {
+  double factor = 1;
+  std::vector<Fingerprint> varying;
+  for (const Dim& size : shape) {
+    if (size.is_constant()) {
+      factor *= static_cast<double>(size.constant());
+    } else {
+      varying.push_back(size.fingerprint());
+    }
+  }
+  std::ranges::sort(varying);
+  Fingerprint sizes;
+  for (const Fingerprint size : varying) sizes = sizes.then(size);
+  double& largest = largest_factors_[sizes];
   if (factor <= largest) return false;
   largest = factor;
   return true;

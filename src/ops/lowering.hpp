@@ -38,7 +38,7 @@ class Lowering {
   Dim run_number();
   Dim entropy();
   // Whether no count with these varying sizes and at least this constant factor has been noted before.
-  bool is_largest_count(Fingerprint varying_sizes, double factor);
+  bool is_largest_count(const Shape& shape);
 
   Graph& graph() { return graph_; }
   HostSymbols& symbols() { return symbols_; }

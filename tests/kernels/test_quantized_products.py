@@ -116,10 +116,11 @@ def test_the_tuner_accepts_tactics_that_quantize_their_results(tmp_path, dtype, 
     g = Graph()
     y = g.MatMul(g.DequantizeLinear(g.input("x", dtype, x.shape), 0.03), g.DequantizeLinear(w, 0.01))
     exact = dequantized(x, np.float32(0.03)) @ dequantized(w, np.float32(0.01))
-    step = np.float32(np.abs(exact).max() / 127)
-    model = g.model(fake_quantize(g, y, step, dtype))
+    step, zero = np.float32(np.abs(exact).max() / 127), 128 * (dtype == np.uint8)
+    model = g.model(g.QuantizeLinear(y, step, np.array(zero, dtype)))
     session = kiln_session(model, kiln_dump_dir=str(tmp_path), kiln_specialize="eager", kiln_precision=precision)
-    np.testing.assert_allclose(run(session, {"x": x})[0], exact, atol=0.6 * step, rtol=0.07 * (dtype == FP8))
+    actual = (run(session, {"x": x})[0].astype(np.float32) - zero) * step
+    np.testing.assert_allclose(actual, exact, atol=0.6 * step, rtol=0.07 * (dtype == FP8))
     table = next(tmp_path.glob("*tuning.txt")).read_text()
     assert table.count(" us ") > 1 and "refused" not in table, table
 

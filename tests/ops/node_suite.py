@@ -52,6 +52,14 @@ class Case:
                 wide = actual.astype(np.float64), expected.astype(np.float64)
                 np.testing.assert_allclose(*wide, rtol=self.rtol, atol=self.atol)
 
+    def is_too_new(self):
+        """For the installed ONNX Runtime to read."""
+        try:
+            cpu_session(self.model)
+        except Exception as error:  # ONNX Runtime's errors share no other base.
+            return "Unsupported model IR version" in str(error)
+        return False
+
     def passes_on_cpu(self):
         try:
             self.assert_outputs(cpu_session(self.model).run(None, self.feeds))
@@ -69,7 +77,11 @@ def collect():
     numeric = [Case(case) for case in every_case if types_of(case) <= KILN_TYPES | SMALL_TYPES]
     ort.set_default_logger_severity(4)
     try:
-        return {case.name: case for case in numeric if case.types & SMALL_TYPES or case.passes_on_cpu()}
+        return {
+            case.name: case
+            for case in numeric
+            if (not case.is_too_new() if case.types & SMALL_TYPES else case.passes_on_cpu())
+        }
     finally:
         ort.set_default_logger_severity(2)
 

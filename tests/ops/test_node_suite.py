@@ -2,6 +2,7 @@
 
 import fnmatch
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -27,7 +28,10 @@ EXPANDED_BY_ONNX_RUNTIME = ["test_linear_attention_*"]
 
 
 # These convert floats that are out of range, for which ONNX defines no result. Kiln saturates.
-OUT_OF_RANGE = ["test_cast*_FLOAT*_to_INT4*"]
+OUT_OF_RANGE = ["test_cast*_FLOAT*_to_INT4*", "test_cast*_FLOAT*_to_UINT4*"]
+
+# ONNX's description of FP4 turns NaN into 6. Some releases of these cases expect minus zero.
+NAN_TO_FP4 = ["test_cast*_to_FLOAT4E2M1*"]
 
 
 def is_listed(name, patterns):
@@ -52,7 +56,11 @@ def test_node(name, shared_memory):
     if is_listed(name, ROUNDED_DIFFERENTLY):
         assert_outputs_close(outputs, outputs_in_fp32(case))
     elif is_listed(name, OUT_OF_RANGE):
-        np.testing.assert_array_equal(outputs[0].astype(int), np.clip(case.feeds["input"], -8, 7))
+        limits = ml_dtypes.iinfo(outputs[0].dtype)
+        np.testing.assert_array_equal(outputs[0].astype(int), np.clip(case.feeds["input"], limits.min, limits.max))
+    elif is_listed(name, NAN_TO_FP4):
+        expected = np.where(np.isnan(case.feeds["input"]), 6, case.expected[0].astype(np.float32))
+        np.testing.assert_array_equal(outputs[0].astype(np.float32), expected)
     else:
         case.assert_outputs(outputs)
 
