@@ -77,7 +77,7 @@ struct CachedAttention {
   Expr query;
   Expr key;  // of the new tokens
   Expr value;
-  Expr start;          // I64, for each batch
+  Expr start;          // I64, for each batch; if negative, the cache stays as it is and the result is void
   Expr score;          // of Result 0, the product of a query with the key at kPosition
   Expr sink;           // a score that only adds to the softmax's denominator; minus infinity for none
   Expr longest;        // a Dim: a guess at the largest start + tokens, for sharing out the work

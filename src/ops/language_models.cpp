@@ -98,8 +98,11 @@ class GroupQueryAttention {
     Dim limit = min(past_capacity, capacity - tokens_);
     if (cosines_ && !c_.has_input(kPositionIds)) limit = min(limit, c_.input(kCosines).shape[0] - tokens_);
     if (c_.has_input(kBias)) limit = min(limit, c_.input(kBias, 4).shape[3] - tokens_);
-    return c_.checked(less_equal(Dim(0), length(batch)) & less_equal(first, limit), first,
-                      "seqlens_k gives a sequence length beyond the cache, the rotary tables or the bias");
+    // A failed check gives zero, and so a start of -1.
+    const Expr one = Dim(1);
+    return c_.checked(less_equal(Dim(0), length(batch)) & less_equal(first, limit), first + one,
+                      "seqlens_k gives a sequence length beyond the cache, the rotary tables or the bias") -
+           one;
   }
 
   // These are the same in all layers, which therefore share them. A bad length is reported with the start.

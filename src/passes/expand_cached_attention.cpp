@@ -87,7 +87,9 @@ class Expansion {
     return graph_.add_map(type_, graph_[node_.outputs[1 + number]].shape, [&](const Index& at) {
       const Expr token = Expr(at[2]) - attention_.start.at(at);
       const Expr fresh = graph_.load(tokens, std::vector<Expr>{at[0], token, at[1], Dim(0), at[3]});
-      return branch(less(token, Dim(0)), graph_.load(node_.inputs[number], at),
+      const Expr is_kept = less(token, Dim(0)) | less(attention_.start.at(at), Dim(0));
+      const ValueId past = node_.inputs[number];
+      return branch(is_kept, branch(less(at[2], graph_[past].shape[2]), graph_.load(past, at), constant(type_, 0)),
                     branch(less(token, shape_[Axis::kToken]), fresh, constant(type_, 0)));
     });
   }

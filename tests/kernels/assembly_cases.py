@@ -5,6 +5,7 @@ import numpy as np
 from onnx import TensorProto
 
 from support import Graph, kiln_session, random, single_node
+from support.quantized import BlockWeights
 
 
 def linear(dtype, rows, columns, depth):
@@ -55,6 +56,27 @@ def dump_quantized(folder):
             kiln_session(block_scaled_product(*formats), kiln_tactic_filter=tactic, **options)
 
 
+def decoder_layer(tokens, size, quantized):
+    g = Graph()
+
+    def project(x, depth, columns):
+        return (
+            BlockWeights(depth, columns).nbits(g, x)
+            if quantized
+            else g.MatMul(x, np.ones([depth, columns], np.float16))
+        )
+
+    x = g.SimplifiedLayerNormalization(g.input("x", np.float16, [1, tokens, 1024]), random([1024], np.float16))
+    past = [g.input(name, np.float16, [1, 2, 2048, size]) for name in "kv"]
+    lengths = [g.input("last", np.int32, [1]), np.array(2048, np.int32)]
+    tables = [random([2048, size // 2], np.float16, seed=seed) for seed in (0, 1)]
+    heads = {"num_heads": 8, "kv_num_heads": 2, "do_rotary": 1, "domain": "com.microsoft"}
+    y, *present = g.GroupQueryAttention(
+        project(x, 1024, 12 * size), None, None, *past, *lengths, *tables, outputs=3, **heads
+    )
+    return g.model(project(y, 8 * size, 2048), *present)
+
+
 def other_families():
     x = random([64, 300])
     yield single_node("Softmax", x, dynamic=False)[0]
@@ -85,6 +107,8 @@ def dump(folder, full):
                 kiln_session(model, kiln_dump_dir=folder, kiln_specialize=mode, kiln_tuning=0)
     half_sums = {"kiln_precision": "fp16_accumulate", "kiln_tactic_filter": "sums=fp16", "kiln_specialize": "none"}
     kiln_session(linear(np.float16, 4096, 1024, 512), kiln_dump_dir=folder, **half_sums)
+    for layer in [(1, 64, True), (2, 128, False), (512, 128, True)]:
+        kiln_session(decoder_layer(*layer), kiln_dump_dir=folder, kiln_specialize="eager", kiln_tuning=0)
     dump_quantized(folder)
     for model in other_families():
         kiln_session(model, kiln_dump_dir=folder, kiln_specialize="none")

@@ -7,7 +7,7 @@ import pytest
 
 from support import run_python
 
-TILE_KERNELS = {"matmul", "conv", "attention"}
+TILE_KERNELS = {"matmul", "conv", "attention", "stream_matmul", "cached_attention"}
 
 
 def assemble(path):

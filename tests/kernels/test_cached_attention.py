@@ -214,11 +214,13 @@ def test_one_graph_serves_every_token_of_a_shared_cache():
     assert [after[key] - before[key] for key in ("plans_compiled", "graphs_built", "graph_launches")] == [0, 0, 36]
 
 
-@pytest.mark.parametrize("specialize", ["none", "eager"])
+@pytest.mark.parametrize("options", [{"kiln_specialize": "none"}, {"kiln_specialize": "eager"}, {"kiln_fusion": 0}])
 @pytest.mark.parametrize("last", [24, 2**31 - 1, -5])
-def test_a_length_beyond_the_cache_is_an_error(specialize, last):
-    shared = SharedCache(Layer(pairs=32), 24, kiln_specialize=specialize)
-    feeds = shared.layer.feeds(1, [3]) | {"last": np.array([last], np.int32)}
-    with pytest.raises(Exception, match=r"gqa.*beyond the cache"):
-        shared.run(feeds)
+def test_a_length_beyond_the_cache_is_an_error_that_leaves_it_whole(options, last):
+    shared = SharedCache(Layer(pairs=32), 24, **options)
     shared.step(24, 0)
+    before = [from_device(cache) for cache in shared.cache]
+    with pytest.raises(Exception, match=r"gqa.*beyond the cache"):
+        shared.run(shared.layer.feeds(1, [3]) | {"last": np.array([last], np.int32)})
+    np.testing.assert_array_equal([from_device(cache) for cache in shared.cache], before)
+    shared.step(1, 23)

@@ -86,10 +86,12 @@ def test_an_output_too_large_for_the_gpu():
 @pytest.mark.parametrize("call", ["cuLinkCreate", "cuModuleLoadData"])
 def test_compiling_that_fails_inside_a_run_is_tried_again_by_the_next(call):
     g, x = Graph(), random([2, 3, 5])
-    session = default_session(g.model(g.Mul(g.input("x", np.float32, None), random([5]))), kiln_cache="0")
+    # The number is part of the kernel, so no other session has loaded it already.
+    y = g.Add(g.Mul(g.input("x", np.float32, None), random([5])), float(len(call)))
+    session = default_session(g.model(y), kiln_cache="0")
     with cuda.failing(call, cuda.OUT_OF_MEMORY):
         assert "out of memory" in error_of(session, lambda: session.run(None, {"x": x}))
-    assert_close(session.run(None, {"x": x})[0], x * random([5]))
+    assert_close(session.run(None, {"x": x})[0], x * random([5]) + len(call))
 
 
 @pytest.mark.parametrize("rows", [200, 80])

@@ -61,7 +61,7 @@ ExpressionWriter::Site CacheAccess::site(const ptx::Value& token, const ptx::Val
 
 ptx::Value CacheAccess::start() const {
   ExpressionWriter writer(kernel_, kLaneAxis, 1, ptx::Accuracy::Full);
-  return ptx::convert(writer.evaluate(shape_.attention.start, site(0, 0, 0))[0], ptx::Type::I32).assume_natural();
+  return ptx::convert(writer.evaluate(shape_.attention.start, site(0, 0, 0))[0], ptx::Type::I32);
 }
 
 ptx::Values CacheAccess::chunk_of(const Expr& expr, const ptx::Value& token, const ptx::Value& member) const {
@@ -110,6 +110,7 @@ void generate_cache_update(const CacheShape& shape, StepContext& context) {
   const ptx::Value part = ptx::block_index(1);
   ptx::wait_for_previous_kernel();
   const ptx::Value start = cache.start();
+  ptx::exit_if(start < 0);
   ptx::for_range(part * cache.rows_per_pass() + cache.own_row(), kernel.size(shape.tokens(), ptx::Type::I32),
                  ptx::block_count(1) * cache.rows_per_pass(), [&](const ptx::Value& token) {
                    const std::vector<ptx::Values> words{cache.fresh(CacheAccess::kKeys, token),

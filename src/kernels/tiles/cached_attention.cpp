@@ -80,6 +80,11 @@ class CachedAttentionKernel {
       copy_tile(0, split_ * tactic_.keys(), kernel_.size(shape_.past_capacity, ptx::Type::I32), true);
     ptx::wait_for_previous_kernel();
     load_tokens();
+    ptx::if_then(start_ < 0, [&] {
+      if (fetches_early()) copies_.wait(0);
+      ptx::exit_if(true);
+    });
+    start_ = start_.assume_natural();
     const Value first_tile = lowest_key(first_row_) / tactic_.keys();
     end_key_ = start_ + token_of(first_row_ + tactic_.rows() - 1) + 1;
     const Value busy_splits = ptx::min((end_key_ + tactic_.keys() - 1) / tactic_.keys() - first_tile, splits_);
