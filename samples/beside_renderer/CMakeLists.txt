@@ -29,11 +29,13 @@ if(WIN32)
   target_sources(beside_renderer PRIVATE d3d12_renderer.cpp)
   target_link_libraries(beside_renderer PRIVATE d3d12 dxgi dxguid)
 else()
+  # While configuring, so that linters find the headers before any build.
   foreach(stage vert frag)
-    add_custom_command(OUTPUT scene_${stage}.h DEPENDS scene.${stage}
-      COMMAND ${GLSLANG} --quiet -V --vn scene_${stage} -o scene_${stage}.h ${CMAKE_CURRENT_SOURCE_DIR}/scene.${stage})
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS scene.${stage})
+    execute_process(COMMAND ${GLSLANG} --quiet -V --vn scene_${stage} -o scene_${stage}.h ${CMAKE_CURRENT_SOURCE_DIR}/scene.${stage}
+      WORKING_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR} COMMAND_ERROR_IS_FATAL ANY)
   endforeach()
-  target_sources(beside_renderer PRIVATE vulkan_device.cpp vulkan_renderer.cpp scene_vert.h scene_frag.h)
+  target_sources(beside_renderer PRIVATE vulkan_device.cpp vulkan_renderer.cpp)
   target_include_directories(beside_renderer SYSTEM PRIVATE ${Vulkan_INCLUDE_DIR} ${CMAKE_CURRENT_BINARY_DIR})
   target_link_libraries(beside_renderer PRIVATE ${Vulkan_LIBRARY})
 endif()
