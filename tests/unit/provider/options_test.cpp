@@ -72,7 +72,7 @@ TEST(Options, ChoicesAndTargets) {
   for (const char* bad : {"sm61", "ampere", "-86"})
     EXPECT_THAT(error_of({{"nv_target_sm", bad}}), HasSubstr("sm75, sm80"));
   EXPECT_EQ(error_of({{"kiln_precision", "best"}}),
-            "the option kiln_precision is 'best', but it accepts tf32 or strict");
+            "the option kiln_precision is 'best', but it accepts tf32, strict, fp16 or fp16_accumulate");
 }
 
 TEST(Options, ListsAndShapes) {
