@@ -38,7 +38,7 @@ def _write_references(model_name: str, folder: Path, _turns: Turns) -> str:
     return pytorch.describe_machine()
 
 
-def _generate(task: kiln.Task, variant: Variant, turns: Turns) -> Result:
+def _generate(task: kiln.Task, variant: Variant, _options: argparse.Namespace, turns: Turns) -> Result:
     """With the default way of specialising, and a mask that grows with every token."""
     data = dict(np.load(task.data))
     tokens = data["input_ids"]
@@ -63,11 +63,7 @@ def _generate(task: kiln.Task, variant: Variant, turns: Turns) -> Result:
 def _measure(task: kiln.Task, variant: Variant, options: argparse.Namespace) -> Result:
     if task.name.endswith("prompt"):
         return kiln.measure(task, variant, options)
-    log = options.results / f"{task.name}.{variant.name}.log"
-    try:
-        return run_job(partial(_generate, task, variant), log, options.timeout, variant.environment)
-    except JobError as error:
-        return Result(failure=str(error))
+    return kiln.measure(task, variant, options, _generate)
 
 
 def main() -> int:

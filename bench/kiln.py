@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -190,9 +191,12 @@ def _measure(task: Task, variant: Variant, options: argparse.Namespace, turns: T
     return result
 
 
-def measure(task: Task, variant: Variant, options: argparse.Namespace) -> Result:
+Method = Callable[[Task, Variant, argparse.Namespace, Turns], Result]
+
+
+def measure(task: Task, variant: Variant, options: argparse.Namespace, method: Method = _measure) -> Result:
     log = options.results / f"{task.name}.{variant.name}.log"
     try:
-        return run_job(partial(_measure, task, variant, options), log, options.timeout, variant.environment)
+        return run_job(partial(method, task, variant, options), log, options.timeout, variant.environment)
     except JobError as error:
         return Result(failure=str(error))
