@@ -14,3 +14,6 @@ if(KILN_SANITIZE)
   target_compile_options(kiln_sanitizers INTERFACE -fsanitize=${KILN_SANITIZE} -fno-omit-frame-pointer -g1)
   target_link_options(kiln_sanitizers INTERFACE -fsanitize=${KILN_SANITIZE})
 endif()
+
+include(${CMAKE_CURRENT_LIST_DIR}/hardening.cmake)
+target_link_libraries(kiln_compile_options INTERFACE kiln_hardening)

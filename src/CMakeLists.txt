@@ -14,6 +14,12 @@ target_include_directories(kiln_provider PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(kiln_provider PUBLIC KILN_BUILDING_LIBRARY PRIVATE KILN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(kiln_provider PUBLIC kiln_core)
 
+# Code that mostly calls other code, once for each model, gains nothing from being inlined and unrolled.
+if(NOT MSVC)
+  file(GLOB_RECURSE cold_sources ops/*.cpp passes/*.cpp kernels/*.cpp ptx/math_*.cpp)
+  set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release,RelWithDebInfo>:-Os>)
+endif()
+
 add_library(onnxruntime_providers_kiln SHARED)
 target_link_libraries(onnxruntime_providers_kiln PRIVATE kiln_provider)
 target_include_directories(onnxruntime_providers_kiln INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
