@@ -30,15 +30,21 @@ TileSchedule::TileSchedule(KernelWriter& kernel, const WarpRoles& roles, Dim til
       block_(block),
       warp_(ptx::shuffle(ptx::warp_index(), 0)) {}
 
-void TileSchedule::divide_roles(const ptx::Body& set_up, const ptx::Body& produce) const {
+void TileSchedule::divide_roles(const ptx::Body& set_up, const ptx::Body& produce, bool in_cluster) const {
   const ptx::Value is_producer = ptx::thread_index() == roles_.consumers * ptx::kWarpgroupThreads;
   ptx::if_then(is_producer, [&] {
     set_up();
     ptx::publish_barriers();
   });
   ptx::sync_block();
+  // Producers arrive too, although their exit would count: compute-sanitizer holds an arriving thread until all have.
+  if (in_cluster) ptx::arrive_at_cluster();
   ptx::if_then(warp_ >= 4 * roles_.consumers, [&] {
     ptx::if_then(roles_.expands ? ptx::Value(true) : ptx::elect_one_lane(), produce);
+    if (in_cluster) {
+      ptx::sync_warp();
+      ptx::wait_for_cluster();
+    }
     ptx::exit_if(true);
   });
 }

@@ -28,8 +28,8 @@ class TileSchedule {
   TileSchedule(KernelWriter& kernel, const WarpRoles& roles, Dim tiles, Dim blocks, const ptx::Value& block);
 
   // Runs `set_up` and `produce` in one thread, or `produce` in all that expand, with a barrier of the block between
-  // them. Consumers return from it.
-  void divide_roles(const ptx::Body& set_up, const ptx::Body& produce) const;
+  // them. Consumers return from it, and if `in_cluster` have arrived at the cluster's barrier.
+  void divide_roles(const ptx::Body& set_up, const ptx::Body& produce, bool in_cluster = false) const;
 
   const ptx::Value& warp() const { return warp_; }
   ptx::Value share() const;  // which of a stage's sharers this warpgroup is

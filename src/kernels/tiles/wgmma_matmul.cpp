@@ -78,8 +78,7 @@ class WgmmaMatMul {
       ptx::prefetch_tensor_map(window_ ? window_->map() : left_->map());
       ring_.initialize(4 * tactic_.roles.sharers(), right_ ? 0 : 4);
     };
-    schedule_.divide_roles(set_up, [&] { right_ ? produce() : produce_and_expand(); });
-    if (tactic_.splits > 1) ptx::arrive_at_cluster();
+    schedule_.divide_roles(set_up, [&] { right_ ? produce() : produce_and_expand(); }, tactic_.splits > 1);
     schedule_.for_own_tiles([&](const Value& tile, const Value& ordinal) { consume(tile, ordinal); });
     kernel_.launch(product_.window ? "conv" : "matmul", {{blocks_ * tactic_.splits, 1, 1},
                                                          tactic_.roles.threads(),
