@@ -7,6 +7,7 @@
 
 #include "api/boundary.hpp"
 #include "api/live_engines.hpp"
+#include "api/rotary_offset.hpp"
 #include "runtime/memory_cache.hpp"
 #include "runtime/prepared_runs.hpp"
 
@@ -59,7 +60,8 @@ const std::shared_ptr<Engine>& kiln_context::engine() {
   const std::shared_ptr<Fitting> fitting = loaded_->fitting();
   fitting->require_runnable();
   prepared_.reset();
-  engine_ = std::make_shared<Engine>(fitting->forecast.model(), gpu_, options_.engine);
+  engine_ = std::make_shared<Engine>(with_rotary_offset(fitting->forecast.model(), rotary_offset_of(options_)), gpu_,
+                                     options_.engine);
   list_engine(options_.tag, engine_);
   if (listener_) engine_->set_profile_listener(listener_);
   refits_seen_ = refits;

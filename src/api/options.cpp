@@ -5,6 +5,7 @@
 #include <span>
 
 #include "api/option_value.hpp"
+#include "api/rotary_offset.hpp"
 #include "base/error.hpp"
 #include "base/platform.hpp"
 #include "base/spelling.hpp"
@@ -36,7 +37,7 @@ constexpr std::string_view kPath = "a path";
 constexpr std::string_view kShapes = "shapes such as `ids:1x128,mask:1x128`";
 
 void check_boolean(Options&, Value value) { value.boolean(); }
-void check_count(Options&, Value value) { value.integer(0); }
+void check_rotary_offset(Options&, Value value) { value.integer(0); }
 
 // As in NVIDIA's provider, bad shapes only warn: they are hints.
 std::vector<ShapeHint> read_shapes(Options& options, Value value) {
@@ -90,6 +91,11 @@ constexpr Option kCompiling[] = {
     {"kiln_custom_op_library", "paths, separated by `;`", "",
      "Libraries of [custom operators](custom-operators.md) to load.",
      [](Options& o, Value v) { o.custom_op_libraries = v.list(";"); }},
+    {"nv_multi_rotary_cache_concat_offset", kCount, "`0`",
+     "For a model with [two rotary tables](language-models.md) in one: the row at which the long one starts.",
+     check_rotary_offset},
+    {"multi_rotary_cache_concat_offset", kCount, "`0`", "The same, as ONNX Runtime GenAI spells it.",
+     check_rotary_offset},
     {"kiln_deterministic", kBoolean, "`0`", "The same bits on every run: no tuning, and no swapping of plans.",
      [](Options& o, Value v) { o.engine.deterministic = v.boolean(); }},
     {"kiln_tuning", kBoolean, "`1`", "Time the best few tactics on the GPU when a shape is specialised.",
@@ -215,8 +221,6 @@ constexpr Option kWithoutEffect[] = {
     {"nv_profile_max_shapes", kShapes, "", "Likewise.", check_shapes},
     {"nv_multi_profile_enable", kBoolean, "", "Each run picks its plan by itself.", check_boolean},
     {"nv_use_external_data_initializer", kBoolean, "", "Weights are always read in place.", check_boolean},
-    {"nv_multi_rotary_cache_concat_offset", kCount, "", "Rotary caches are used as the model gives them.", check_count},
-    {"multi_rotary_cache_concat_offset", kCount, "", "Likewise.", check_count},
 };
 
 constexpr Section kSections[] = {
@@ -262,11 +266,17 @@ void apply(Options& options, std::string_view key, std::string_view text) {
 }
 
 bool is_build_setting(std::string_view key) {
-  constexpr std::string_view kKeys[] = {"kiln_precision",        "kiln_fusion",
-                                        "kiln_tactic_filter",    "kiln_disabled_tactics",
-                                        "kiln_deterministic",    "nv_max_shared_mem_size",
-                                        "nv_max_workspace_size", "nv_length_aux_stream_array",
-                                        "nv_profile_opt_shapes"};
+  constexpr std::string_view kKeys[] = {"kiln_precision",
+                                        "kiln_fusion",
+                                        "kiln_tactic_filter",
+                                        "kiln_disabled_tactics",
+                                        "kiln_deterministic",
+                                        "nv_max_shared_mem_size",
+                                        "nv_max_workspace_size",
+                                        "nv_length_aux_stream_array",
+                                        "nv_profile_opt_shapes",
+                                        "nv_multi_rotary_cache_concat_offset",
+                                        "multi_rotary_cache_concat_offset"};
   return std::ranges::find(kKeys, key) != std::end(kKeys);
 }
 
@@ -297,6 +307,10 @@ Options parse_options(const KeyValues& entries) {
   if (options.aux_stream_array != 0 && engine.max_aux_streams <= 0) {
     fail(ErrorKind::InvalidArgument, "user_aux_stream_array needs a positive nv_length_aux_stream_array, not {}",
          engine.max_aux_streams);
+  }
+  for (const auto& [key, text] : options.given) {
+    if (key.ends_with(kRotaryOffsetKey) && OptionValue(key, text, kCount).integer(0) != rotary_offset_of(options))
+      fail(ErrorKind::InvalidArgument, "the options nv_{0} and {0} mean the same, but differ", kRotaryOffsetKey);
   }
   return options;
 }

@@ -93,14 +93,22 @@ class GroupQueryAttention {
   // A first prompt may be padded on the right, and is then longer than its length.
   Expr start(const Dim& batch) { return maximum(length(batch) - Expr(tokens_), Dim(0)); }
 
+  // LongRoPE: a second table follows the first, and serves every sequence that is longer than the first.
+  Expr first_table_row(const Dim& batch) {
+    const Dim offset = c_.integer("multiRotaryCacheConcatOffset", 0);
+    return offset == 0 ? Expr(offset) : select(less(offset, length(batch)), offset, Dim(0));
+  }
+
   Expr checked_start(const Dim& batch, const Dim& past_capacity, const Dim& capacity) {
     const Expr first = start(batch);
     Dim limit = min(past_capacity, capacity - tokens_);
-    if (cosines_ && !c_.has_input(kPositionIds)) limit = min(limit, c_.input(kCosines).shape[0] - tokens_);
     if (c_.has_input(kBias)) limit = min(limit, c_.input(kBias, 4).shape[3] - tokens_);
+    Expr fits = less_equal(Dim(0), length(batch)) & less_equal(first, limit);
+    if (cosines_ && !c_.has_input(kPositionIds))
+      fits = fits & less_equal(first + first_table_row(batch), c_.input(kCosines).shape[0] - tokens_);
     // A failed check gives zero, and so a start of -1.
     const Expr one = Dim(1);
-    return c_.checked(less_equal(Dim(0), length(batch)) & less_equal(first, limit), first + one,
+    return c_.checked(fits, first + one,
                       "seqlens_k gives a sequence length beyond the cache, the rotary tables or the bias") -
            one;
   }
@@ -116,8 +124,9 @@ class GroupQueryAttention {
     const auto look_up = [&](const Operand& table) {
       return c_.map(table.type, {batch_, tokens_, pairs_}, [&](const Index& i) {
         const Expr position = ids ? ids.broadcast(part(i, 0, 2)) : start(i[0]) + Expr(i[1]);
-        const Expr exists = in_range(position, table.shape[0]);
-        const Expr angle = table.lookup({position, i[2]});
+        const Expr exists =
+            in_range(position, table.shape[0]) & in_range(position + first_table_row(i[0]), table.shape[0]);
+        const Expr angle = table.lookup({position + first_table_row(i[0]), i[2]});
         return ids ? c_.checked(exists, angle, "a position is beyond the rotary tables")
                    : branch(exists, angle, like(angle, 0));
       });
@@ -178,7 +187,8 @@ std::optional<std::string> decline_quantized_cache(const Signature& signature) {
 
 constexpr Operator kOperators[] = {
     {"com.microsoft::GroupQueryAttention", 1, Types::Floats, kSink + 1, 3,
-     "causal=1 do_rotary k_quant_type=NONE kv_cache_bit_width=0 kv_num_heads local_window_size num_heads "
+     "causal=1 do_rotary k_quant_type=NONE kv_cache_bit_width=0 kv_num_heads local_window_size "
+     "multiRotaryCacheConcatOffset num_heads "
      "qk_norm_epsilon qk_output=0 rotary_interleaved scale sliding_window_cache=0 smooth_softmax softcap "
      "v_quant_type=NONE",
      lower_group_query_attention, decline_quantized_cache},

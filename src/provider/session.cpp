@@ -1,6 +1,7 @@
 #include "provider/session.hpp"
 
 #include "api/live_engines.hpp"
+#include "api/rotary_offset.hpp"
 #include "provider/user_streams.hpp"
 
 namespace kiln::provider {
@@ -65,8 +66,10 @@ void Session::synchronize() {
 }
 
 std::shared_ptr<Engine> Session::make_engine(const Model& model, const KeyValues& recorded_settings) {
-  const EngineOptions options = with_build_settings(options_, recorded_settings).engine;
-  auto engine = with_memory_retry(*gpu_, [&] { return std::make_shared<Engine>(model, gpu_->context(), options); });
+  const Options options = with_build_settings(options_, recorded_settings);
+  const Model adjusted = with_rotary_offset(model, rotary_offset_of(options));
+  auto engine =
+      with_memory_retry(*gpu_, [&] { return std::make_shared<Engine>(adjusted, gpu_->context(), options.engine); });
   list_engine(options_.tag, engine);
   const std::scoped_lock lock(mutex_);
   engines_.push_back(engine);

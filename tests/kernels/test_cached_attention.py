@@ -9,6 +9,7 @@ import pytest
 import onnxruntime_ep_kiln as kiln
 from support import Graph, assert_close, assert_outputs_close, cpu_session, from_device, kiln_session, random, to_device
 from support import empty_on_device as empty
+from support.engines import build, run_engine
 from support.plans import check_plan, steps
 
 TABLE_ROWS = 1400
@@ -24,6 +25,7 @@ class Layer:
     pairs: int = 0
     extras: tuple = ()
     attributes: dict = field(default_factory=dict)
+    second_table: int = 0  # its first row
 
     def __post_init__(self):
         angles = random([TABLE_ROWS, self.pairs], high=6.28)
@@ -87,6 +89,7 @@ class Layer:
             start = max(last + 1 - tokens, 0)
             own = start + np.arange(tokens)
             positions, end = feeds["ids"][b] if "ids" in feeds else own, start + tokens
+            positions = positions + (self.second_table if last + 1 > self.second_table else 0)
             q, k, v = np.split(whole[b], [self.heads, self.heads + self.key_heads])
             keys[b, :, :end] = np.concatenate([feeds["past_k"][b, :, :start], self.rotate(k, positions)], 1)
             values[b, :, :end] = np.concatenate([feeds["past_v"][b, :, :start], v], 1)
@@ -224,3 +227,29 @@ def test_a_length_beyond_the_cache_is_an_error_that_leaves_it_whole(options, las
         shared.run(shared.layer.feeds(1, [3]) | {"last": np.array([last], np.int32)})
     np.testing.assert_array_equal([from_device(cache) for cache in shared.cache], before)
     shared.step(1, 23)
+
+
+@pytest.mark.parametrize("key", ["nv_multi_rotary_cache_concat_offset", "multi_rotary_cache_concat_offset"])
+@pytest.mark.parametrize("extras", [(), ("ids",)])
+def test_long_sequences_read_the_second_rotary_table(tmp_path, key, extras):
+    layer = Layer(pairs=32, extras=extras, second_table=40)
+    layer.check(tmp_path, (1, [39, 40, 5]), (40, [0]), (41, [0]), specialize=False, **{key: 40})
+
+
+def test_an_engine_keeps_the_row_of_the_second_table():
+    layer = Layer(pairs=32, second_table=40)
+    feeds = layer.feeds(1, [39, 40])
+    engine = build(layer.model(), multi_rotary_cache_concat_offset=40)
+    assert_close(run_engine(engine, feeds)[0], layer.reference(**feeds)[0])
+
+
+def test_a_sequence_beyond_the_second_table_is_an_error():
+    layer = Layer(pairs=32)
+    session = kiln_session(layer.model(), multi_rotary_cache_concat_offset=TABLE_ROWS // 2)
+    with pytest.raises(Exception, match="rotary tables"):
+        session.run(None, layer.feeds(1, [TABLE_ROWS // 2]))
+
+
+def test_the_two_keys_for_the_second_table_must_agree():
+    with pytest.raises(Exception, match="concat_offset mean the same, but differ"):
+        kiln_session(Layer().model(), multi_rotary_cache_concat_offset=40, nv_multi_rotary_cache_concat_offset=41)
