@@ -20,6 +20,7 @@ std::vector<Tactic> matmul_tactics(const Group& group, const StepContext& contex
   if (std::holds_alternative<ScaledMatMul>(context.graph().nodes[group.anchor].primitive))
     return scaled_matmul_tactics(group, context);
   std::vector<Tactic> tactics = mma_matmul_tactics(group, context);
+  append(tactics, mma_patch_tactics(group, context));
   if (has_wgmma(context)) {
     append(tactics, wgmma_matmul_tactics(group, context));
     append(tactics, wgmma_halo_tactics(group, context));

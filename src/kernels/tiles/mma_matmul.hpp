@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "kernels/tactic.hpp"
+#include "kernels/tiles/product.hpp"
 
 namespace kiln {
 
@@ -24,6 +25,9 @@ struct MmaTactic {
   int shared_bytes() const;
   int registers() const;  // an estimate
 };
+
+bool runs_on_tensor_cores(DType type, const StepContext& context);
+bool may_sum_in_half(const Group& group, const Product& product, const StepContext& context);
 
 void generate_mma_matmul(const Group& group, const MmaTactic& tactic, StepContext& context);
 

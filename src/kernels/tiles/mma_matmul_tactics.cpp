@@ -7,7 +7,6 @@
 #include "graph/access.hpp"
 #include "kernels/tiles/families.hpp"
 #include "kernels/tiles/mma_matmul.hpp"
-#include "kernels/tiles/product.hpp"
 
 namespace kiln {
 namespace {
@@ -67,6 +66,19 @@ double estimate_cycles(const MmaTactic& tactic, const Sizes& sizes, const Target
   return std::max(waves, together) + 0.1 * std::min(waves, together);
 }
 
+bool is_viable(const MmaTactic& tactic, const Product& product, const Target& target) {
+  const int steps = tactic.chunks / 2 / tactic.warps_along_depth;
+  const int copied_rows = (tactic.rows + tactic.columns) * tactic.chunks / (tactic.warps() * 32);
+  // Without asynchronous copies, a whole stage passes through registers.
+  const int extra = (target.has_async_copy() ? 0 : 4 * copied_rows) +
+                    (product.window ? static_cast<int>(product.window->size.size()) * copied_rows / 2 : 0);
+  if (tactic.plain && (tactic.accumulators() > 64 || steps > 2)) return false;
+  return steps >= 1 && steps <= 4 && copied_rows <= 16 && tactic.registers() + extra <= 244 &&
+         tactic.shared_bytes() <= target.shared_bytes_per_block;
+}
+
+}  // namespace
+
 bool runs_on_tensor_cores(DType type, const StepContext& context) {
   const Target& target = context.target();
   if (type == DType::F16 || type == DType::I8) return target.tensor_cores;
@@ -80,19 +92,6 @@ bool may_sum_in_half(const Group& group, const Product& product, const StepConte
   return context.precision() == Precision::Fp16Accumulate && context.target().tensor_cores &&
          product.type == DType::F16 && graph[graph.nodes[group.anchor].outputs[0]].type == DType::F16;
 }
-
-bool is_viable(const MmaTactic& tactic, const Product& product, const Target& target) {
-  const int steps = tactic.chunks / 2 / tactic.warps_along_depth;
-  const int copied_rows = (tactic.rows + tactic.columns) * tactic.chunks / (tactic.warps() * 32);
-  // Without asynchronous copies, a whole stage passes through registers.
-  const int extra = (target.has_async_copy() ? 0 : 4 * copied_rows) +
-                    (product.window ? static_cast<int>(product.window->size.size()) * copied_rows / 2 : 0);
-  if (tactic.plain && (tactic.accumulators() > 64 || steps > 2)) return false;
-  return steps >= 1 && steps <= 4 && copied_rows <= 16 && tactic.registers() + extra <= 244 &&
-         tactic.shared_bytes() <= target.shared_bytes_per_block;
-}
-
-}  // namespace
 
 std::vector<Tactic> mma_matmul_tactics(const Group& group, const StepContext& context) {
   const Target& target = context.target();

@@ -1,12 +1,11 @@
-// A convolution of stride 1 that copies each patch of its input once, with the halo around it. Every tap then
-// multiplies the same patch, read from a shifted start.
+// A convolution by patches, on wgmma and tensor copies.
 #include <algorithm>
 #include <cmath>
 
 #include "base/format.hpp"
 #include "base/integer.hpp"
-#include "kernels/tiles/epilogue.hpp"
 #include "kernels/tiles/families.hpp"
+#include "kernels/tiles/patches.hpp"
 #include "kernels/tiles/tensor_source.hpp"
 #include "kernels/tiles/warp_roles.hpp"
 #include "ptx/pipeline.hpp"
@@ -49,11 +48,8 @@ MatrixLayout weight_layout(const Product& product) {
   return {product.right.value, 0, product.depth, product.columns, product.depth};
 }
 
-// Images, patches down, patches across, and tiles of filters.
 Shape tile_grid(const Product& product, const HaloTactic& tactic) {
-  const Shape& pixels = product.window->pixels;
-  return {pixels[0], ceil_div(pixels[1], tactic.height()), ceil_div(pixels[2], tactic.width()),
-          ceil_div(product.columns, tactic.columns)};
+  return patch_grid(product, tactic.height(), tactic.width(), tactic.columns);
 }
 
 class HaloConv {
@@ -177,19 +173,10 @@ class HaloConv {
 
   Epilogue::Row locate_pixel(const ptx::Values& tile, int own_row) {
     const int square = own_row / 2;
-    Value y = tile[1] * tactic_.height() + schedule_.share() * (kSquare * tactic_.squares_down) +
-              schedule_.warp() % 4 * 2 + (square / tactic_.squares_across * kSquare + own_row % 2);
-    Value x = tile[2] * tactic_.width() + ptx::lane_index() / 4 + square % tactic_.squares_across * kSquare;
-    Value exists = true;
-    const auto hold = [&](Value& place, const Dim& size, int patch) {
-      if (size.is_multiple_of(patch)) return;
-      exists = exists & (place < kernel_.size(size));
-      place = ptx::min(place, kernel_.size(size) - 1);
-    };
-    hold(y, window_.pixels[1], tactic_.height());
-    hold(x, window_.pixels[2], tactic_.width());
-    return {((tile[0] * kernel_.size(window_.pixels[1]) + y) * kernel_.size(window_.pixels[2]) + x).assume_natural(),
-            exists};
+    const Value y = tile[1] * tactic_.height() + schedule_.share() * (kSquare * tactic_.squares_down) +
+                    schedule_.warp() % 4 * 2 + (square / tactic_.squares_across * kSquare + own_row % 2);
+    const Value x = tile[2] * tactic_.width() + ptx::lane_index() / 4 + square % tactic_.squares_across * kSquare;
+    return row_of_pixel(kernel_, window_, tile[0], y, x, tactic_.height(), tactic_.width());
   }
 
   void consume(const Value& number, const Value& ordinal) {
@@ -234,22 +221,6 @@ class HaloConv {
   TileSchedule schedule_;
 };
 
-bool suits_halo(const Product& product) {
-  constexpr int64_t kMostTaps = 25;
-  constexpr int64_t kWidestHalo = 16;
-  if (!product.window || size_of(product.type) > 2 || product.batch != 1 || !product.depth.is_constant()) return false;
-  const Window& window = *product.window;
-  if (window.size.size() != 2 || !window.channels.is_multiple_of(product.row_elements()) || product.depth == 0)
-    return false;
-  for (size_t axis = 0; axis < 2; ++axis) {
-    if (window.conv.strides[axis] != 1 ||
-        (window.size[axis].constant() - 1) * window.conv.dilations[axis] > kWidestHalo)
-      return false;
-  }
-  const int64_t taps = kiln::product(window.size).constant();
-  return taps > 1 && taps <= kMostTaps;
-}
-
 // Fills shared memory with stages. False if too few fit.
 bool choose_stages(HaloTactic& tactic, const Product& product, const Target& target) {
   const auto fits = [&] { return tactic.shared_bytes() <= target.shared_bytes_per_block; };
@@ -291,7 +262,9 @@ double estimate_cycles(const HaloTactic& tactic, const Product& product, const G
 
 std::vector<Tactic> wgmma_halo_tactics(const Group& group, const StepContext& context) {
   const Product product(group, context.graph());
-  if (!suits_halo(product)) return {};
+  if (!suits_patches(product) || size_of(product.type) > 2 ||
+      !product.window->channels.is_multiple_of(product.row_elements()))
+    return {};
   const Window& window = *product.window;
   std::vector<Tactic> tactics;
   for (const WarpRoles roles : {WarpRoles{2}, WarpRoles{2, true}}) {
@@ -299,8 +272,8 @@ std::vector<Tactic> wgmma_halo_tactics(const Group& group, const StepContext& co
       for (const int columns : {8, 16, 32, 64, 128, 256}) {
         HaloTactic tactic{down, across, columns, roles};
         tactic.taps = static_cast<int>(kiln::product(window.size).constant());
-        tactic.extra_height = static_cast<int>((window.size[0].constant() - 1) * window.conv.dilations[0]);
-        tactic.extra_width = static_cast<int>((window.size[1].constant() - 1) * window.conv.dilations[1]);
+        tactic.extra_height = halo_of(window, 0);
+        tactic.extra_width = halo_of(window, 1);
         if (tactic.row_tiles() * columns > 256 || !choose_stages(tactic, product, context.target())) continue;
         const std::string name = format("halo patch={}x{} filters={} {}{}", tactic.height(), tactic.width(), columns,
                                         roles.take_turns ? "turns" : "shared", tactic.holds_weights ? " held" : "");
