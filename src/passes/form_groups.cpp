@@ -1,10 +1,10 @@
 #include <algorithm>
-#include <map>
 
 #include "graph/quantized_weights.hpp"
 #include "passes/editing.hpp"
 #include "passes/kernel_limits.hpp"
 #include "passes/passes.hpp"
+#include "passes/pieces.hpp"
 #include "passes/reduce_loops.hpp"
 
 namespace kiln {
@@ -17,32 +17,81 @@ constexpr int kDeepestBody = 96;
 class Grouper {
  public:
   Grouper(const Graph& graph, const Target& target, bool fuse, const TypicalSizes& typical)
-      : graph_(graph), target_(target), fuse_(fuse), typical_(typical), group_of_(graph.values.size(), -1) {}
+      : graph_(graph),
+        target_(target),
+        fuse_(fuse),
+        typical_(typical),
+        group_of_(graph.values.size(), -1),
+        is_in_pieces_(graph.values.size()),
+        is_stored_(find_outputs(graph)) {}
 
   std::vector<Group> run() {
     for (int number = 0; number < static_cast<int>(graph_.nodes.size()); ++number) {
       const Node& node = graph_.nodes[number];
       int home = fuse_ ? find_home(number) : -1;
-      if (home < 0) {
-        home = static_cast<int>(groups_.size());
-        groups_.push_back(start(number));
-      }
-      groups_[home].nodes.push_back(number);
-      for (const ValueId output : node.outputs) group_of_[output] = home;
+      if (home < 0 && fuse_ && share_out(number)) continue;
+      if (home < 0) home = add(start(number));
+      settle(number, home, values_read_by(node));
       // Later nodes may use the symbols that this one reads.
       if (std::holds_alternative<ReadBack>(node.primitive)) first_open_group_ = home + 1;
     }
-    drop_unread_stores();
+    for (Group& group : groups_)
+      std::erase_if(group.stores, [&](const Store& store) { return !is_stored_[store.value]; });
     return std::move(groups_);
   }
 
  private:
+  int add(Group group) {
+    groups_.push_back(std::move(group));
+    return static_cast<int>(groups_.size()) - 1;
+  }
+
+  void settle(int number, int home, const std::vector<ValueId>& sources) {
+    groups_[home].nodes.push_back(number);
+    for (const ValueId output : graph_.nodes[number].outputs) group_of_[output] = std::max(group_of_[output], home);
+    for (const ValueId source : sources) {
+      if (group_of_[source] != home) is_stored_[source] = true;
+    }
+  }
+
+  static std::vector<ValueId> sources_of(const Piece& piece) { return values_read_by({Map{piece.body}}); }
+
+  // The parts of a concatenation are written in place by the kernels that make them. One may be left to copy.
+  bool share_out(int number) {
+    constexpr int64_t kLeastShareInPlace = 4;  // one in so many elements
+    const Node& node = graph_.nodes[number];
+    if (!std::holds_alternative<Map>(node.primitive) || bits_of(graph_[node.outputs[0]].type) < 8) return false;
+    const std::vector<Piece> pieces = cut_into_pieces(graph_, node);
+    if (pieces.size() < 2) return false;
+    std::vector<int> homes;
+    int64_t in_place = 0;
+    for (const Piece& piece : pieces) {
+      const int last = last_group_of(sources_of(piece));
+      homes.push_back(last >= first_open_group_ && join(groups_[last], node, piece) ? last : -1);
+      if (homes.back() >= 0) in_place += typical_(product(piece.shape));
+    }
+    if (std::ranges::count(homes, -1) > 1 ||
+        in_place < typical_(product(graph_[node.outputs[0]].shape)) / kLeastShareInPlace) {
+      for (const int home : homes) {
+        if (home >= 0) groups_[home].stores.pop_back();
+      }
+      return false;
+    }
+    for (size_t place = 0; place < pieces.size(); ++place) {
+      const int home = homes[place] >= 0 ? homes[place] : add(start_pointwise(number, pieces[place]));
+      settle(number, home, sources_of(pieces[place]));
+    }
+    is_in_pieces_[node.outputs[0]] = true;
+    return true;
+  }
+
   // The group that took the node in, or -1.
   int find_home(int number) {
     constexpr int kSiblingReach = 2;
     const Node& node = graph_.nodes[number];
-    const int last = last_source_group(node);
-    if (last >= first_open_group_ && join(groups_[last], node)) return last;
+    const int last = last_group_of(values_read_by(node));
+    const bool may_join = std::holds_alternative<Map>(node.primitive) || std::holds_alternative<Reduce>(node.primitive);
+    if (may_join && last >= first_open_group_ && join(groups_[last], node, whole_piece(graph_, node))) return last;
     const int count = static_cast<int>(groups_.size());
     for (int group = std::max({last, first_open_group_, count - kSiblingReach}); group < count; ++group) {
       if (join_sibling(groups_[group], node) || join_product(groups_[group], number)) return group;
@@ -50,9 +99,9 @@ class Grouper {
     return -1;
   }
 
-  int last_source_group(const Node& node) const {
+  int last_group_of(const std::vector<ValueId>& sources) const {
     int last = -1;
-    for (const ValueId source : values_read_by(node)) last = std::max(last, group_of_[source]);
+    for (const ValueId source : sources) last = std::max(last, group_of_[source]);
     return last;
   }
 
@@ -64,18 +113,14 @@ class Grouper {
 
   Group start(int number) const {
     const Node& node = graph_.nodes[number];
+    if (std::holds_alternative<Map>(node.primitive)) return start_pointwise(number, whole_piece(graph_, node));
     Group group{Group::Kind::Opaque, number};
     if (expressions_of(node.primitive).empty() && !is_product_of_inputs(node.primitive)) return group;
     if (std::holds_alternative<CachedAttention>(node.primitive)) return group;
 
     const ValueId output = node.outputs[0];
     const Shape& shape = graph_[output].shape;
-    if (const auto* map = std::get_if<Map>(&node.primitive)) {
-      group.kind = Group::Kind::Pointwise;
-      group.extents = {product(shape)};
-      const Index position = pointwise_order(node, Dim::axis(0, group.extents[0]));
-      group.stores = {{output, position, map->body.at(position)}};
-    } else if (std::holds_alternative<Reduce>(node.primitive)) {
+    if (std::holds_alternative<Reduce>(node.primitive)) {
       const ReduceLoops loops(graph_, node, typical_);
       group.kind = Group::Kind::Rows;
       group.extents = {loops.digits.count(loops.kept), loops.digits.count(loops.reduced)};
@@ -107,16 +152,22 @@ class Grouper {
     return group;
   }
 
+  Group start_pointwise(int number, const Piece& piece) const {
+    Group group{Group::Kind::Pointwise, number, {product(piece.shape)}};
+    const Index axes = pointwise_order(piece, Dim::axis(0, group.extents[0]));
+    group.stores = {{piece.value, at(piece.position, axes), piece.body.at(axes)}};
+    return group;
+  }
+
   // Follows the output through memory. For a transposition, it goes in patches, so that a block uses all of each
   // cache line that it reads.
-  Index pointwise_order(const Node& node, const Dim& number) const {
+  Index pointwise_order(const Piece& piece, const Dim& number) const {
     constexpr int64_t kPatch = 32;
-    const ValueId output = node.outputs[0];
-    const Shape& shape = graph_[output].shape;
-    const Dim written = offset_of(graph_, output, axes_of(shape));
+    const Shape& shape = piece.shape;
+    const Dim written = offset_of(graph_, piece.value, piece.position);
     const Digits plain(shape, {});
     const std::vector<int> order = plain.slowest_first(written, typical_);
-    const std::optional<Expr> load = dominant_load(graph_, std::get<Map>(node.primitive).body, typical_);
+    const std::optional<Expr> load = dominant_load(graph_, piece.body, typical_);
     Shape cuts;
     int read_axis = -1;
     if (load && order.size() > 1 && shape[order.back()].is_multiple_of(kPatch) &&
@@ -147,26 +198,23 @@ class Grouper {
       const Store* store = part.op() == Op::Load ? find_store(group, part.id()) : nullptr;
       if (!store) return part;
       const Shape& shape = graph_[part.id()].shape;
-      is_local &= is_view(part) && flatten(*position_of(part), shape) == flatten(store->position, shape) &&
+      is_local &= !is_in_pieces_[part.id()] && is_view(part) &&
+                  flatten(*position_of(part), shape) == flatten(store->position, shape) &&
                   (store->once_per_row || !once_per_row);
       return store->body;
     });
     return is_local && forwarded.depth() <= kDeepestBody ? std::optional(forwarded) : std::nullopt;
   }
 
-  bool join(Group& group, const Node& node) const {
+  // For a Map or a Reduce.
+  bool join(Group& group, const Node& node, const Piece& piece) const {
     const auto* reduce = std::get_if<Reduce>(&node.primitive);
     if (group.kind == Group::Kind::Opaque || group.stores.size() >= kMostStores) return false;
-    if (reduce ? group.kind != Group::Kind::Rows || product(reduce->extents) != group.extents[1]
-               : !std::holds_alternative<Map>(node.primitive)) {
-      return false;
-    }
-    const Expr body = expressions_of(node.primitive)[0];
-    const ValueId output = node.outputs[0];
-    const Shape& shape = graph_[output].shape;
-    for (const Expr& load : loads_in(body)) {
+    if (reduce && (group.kind != Group::Kind::Rows || product(reduce->extents) != group.extents[1])) return false;
+    const Shape& shape = piece.shape;
+    for (const Expr& load : loads_in(piece.body)) {
       const Store* source = find_store(group, load.id());
-      if (!source || !is_view(load) || load.axes() >> shape.size() != 0) continue;
+      if (!source || is_in_pieces_[load.id()] || !is_view(load) || load.axes() >> shape.size() != 0) continue;
       const Shape& source_shape = graph_[load.id()].shape;
       const Loop loop{product(source_shape), flatten(source->position, source_shape)};
       const bool once_per_row = source->once_per_row && product(shape) == loop.count;
@@ -174,16 +222,16 @@ class Grouper {
           group.kind == Group::Kind::Rows ? Loop{group.extents[1], Dim::axis(1, group.extents[1])} : Loop{};
       const std::optional<Index> position = invert(shape, flatten(*position_of(load), source_shape), loop,
                                                    source->once_per_row && !once_per_row ? place : Loop{},
-                                                   offset_of(graph_, output, axes_of(shape)), typical_);
+                                                   offset_of(graph_, piece.value, piece.position), typical_);
       if (!position || (reduce && !once_per_row)) continue;
 
       const Index axes = reduce ? concatenate(*position, place_in_row(node, place.number)) : *position;
-      const std::optional<Expr> forwarded = forward(group, body, axes, once_per_row && !reduce);
+      const std::optional<Expr> forwarded = forward(group, piece.body, axes, once_per_row && !reduce);
       if (!forwarded) continue;
       if (reduce) {
         add_reduction(group, node, axes, *forwarded);
       } else {
-        group.stores.push_back({output, *position, *forwarded, once_per_row});
+        group.stores.push_back({piece.value, at(piece.position, *position), *forwarded, once_per_row});
       }
       return true;
     }
@@ -232,24 +280,13 @@ class Grouper {
     return true;
   }
 
-  void drop_unread_stores() {
-    std::vector<bool> is_needed = find_outputs(graph_);
-    for (int number = 0; number < static_cast<int>(groups_.size()); ++number) {
-      for (const int node : groups_[number].nodes) {
-        for (const ValueId source : values_read_by(graph_.nodes[node])) {
-          if (group_of_[source] != number) is_needed[source] = true;
-        }
-      }
-    }
-    for (Group& group : groups_)
-      std::erase_if(group.stores, [&](const Store& store) { return !is_needed[store.value]; });
-  }
-
   const Graph& graph_;
   const Target& target_;
   bool fuse_;
   const TypicalSizes& typical_;
-  std::vector<int> group_of_;
+  std::vector<int> group_of_;  // the last one that writes each value
+  std::vector<bool> is_in_pieces_;
+  std::vector<bool> is_stored_;
   std::vector<Group> groups_;
   int first_open_group_ = 0;
 };

@@ -78,12 +78,15 @@ class Inliner {
     const ValueId output = node.outputs[0];
     bool is_element_for_element = false;
     bool needs_statistic = false;
+    Dim gathered = 0;  // a concatenation is shared out among its parts' anchors
     for (const ValueId source : values_read_by(node)) {
       if (!follows_anchor_[source]) continue;
       const bool is_same_size = product(graph_[source].shape) == product(graph_[output].shape);
       is_element_for_element |= is_same_size;
       needs_statistic |= !is_same_size && stems_from_statistic(source);
+      gathered += product(graph_[source].shape);
     }
+    is_element_for_element |= gathered == product(graph_[output].shape);
     follows_anchor_[output] =
         !std::holds_alternative<Map>(node.primitive) || (is_element_for_element && !needs_statistic);
   }

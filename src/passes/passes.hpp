@@ -31,6 +31,10 @@ void match_quantized_products(Graph& graph, const Target& target, Precision prec
 // Spells a CachedAttention out in maps and reductions, `always` or where its kernel cannot run.
 void expand_cached_attention(Graph& graph, const Target& target, Precision precision, bool always);
 
+// Convolves an image before it is doubled rather than after, where the products that this saves outweigh three
+// launches.
+void fold_upsampling(Graph& graph, const Target& target, const TypicalSizes& typical);
+
 // Leaves only convolutions that suit the implicit matrix product, with channels in whole chunks and last in memory.
 // The others become a MatMul or a Reduce.
 void lower_convolutions(Graph& graph);

@@ -83,6 +83,7 @@ Prepared prepare(Graph lowered, const Target& target, const CompileOptions& opti
   if (narrows_to_fp16(options.precision)) pipeline.run("narrow_floats", narrow_floats);
   if (options.fuse) pipeline.run("match_attention", match_attention, target, options.precision);
   pipeline.run("match_quantized_products", match_quantized_products, target, options.precision);
+  if (options.fuse) pipeline.run("fold_upsampling", fold_upsampling, target, typical);
   pipeline.run("lower_convolutions", lower_convolutions);
   pipeline.run("multiply_codes_in_half", multiply_codes_in_half, target);
   pipeline.run("normalize_matmuls", normalize_matmuls);

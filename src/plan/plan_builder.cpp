@@ -179,6 +179,7 @@ class PlanBuilder final : public StepContext {
   bool make_alias(const Group& group) {
     if (group.kind != Group::Kind::Pointwise || group.stores.size() != 1) return false;
     const Store& store = group.stores[0];
+    if (group.extents[0] != product(graph_[store.value].shape)) return false;
     if (buffers_[store.value] >= 0 || !is_view(store.body) || store.body.storage_type() != graph_[store.value].type ||
         offset_of(graph_, store.body) != offset_of(graph_, store.value, store.position)) {
       return false;
@@ -253,14 +254,16 @@ class PlanBuilder final : public StepContext {
     std::set<BufferId> distinct;
     for (const ValueId value : problem.operands)
       distinct.insert(step.operands.emplace_back(buffer_of(value), graph_[value].type).first);
-    for (const ValueId value : problem.results) step.results.emplace_back(buffer_of(value), graph_[value].type);
+    for (const ValueId value : problem.results)
+      distinct.insert(step.results.emplace_back(buffer_of(value), graph_[value].type).first);
     std::vector<std::string> origins;
     for (const int node : group.nodes) {
       if (origins.empty() || origins.back() != graph_.nodes[node].origin) origins.push_back(graph_.nodes[node].origin);
     }
     step.origins = join(origins);
 
-    const bool is_repeatable = group.kind != Group::Kind::Opaque && distinct.size() == step.operands.size();
+    const bool is_repeatable =
+        group.kind != Group::Kind::Opaque && distinct.size() == step.operands.size() + step.results.size();
     if (const auto first = generated_.find(step.problem); is_repeatable && first != generated_.end())
       return repeat(first->second, step);
 

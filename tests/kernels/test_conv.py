@@ -122,3 +122,49 @@ def test_a_nan_spreads_no_further_than_documented(op_type, weights):
     if op_type == "ConvTranspose":
         near |= np.roll(near, 1, 2)
     assert (defined <= actual).all() and (actual <= near).all()
+
+
+@pytest.mark.needs_sm(80)
+@pytest.mark.parametrize(
+    ("tactic", "input_shape", "weight_shape", "attributes"),
+    [
+        ("patch=16x16 filters=64 depth=64 patches=1", [2, 64, 37, 21], [64, 64, 3, 3], {"pads": [1, 1, 1, 1]}),
+        ("patch=8x16 filters=128 depth=32 patches=2", [1, 48, 18, 33], [160, 48, 3, 3], {"pads": [1, 1, 1, 1]}),
+        ("patch=16x16 filters=128 patches=1", [1, 96, 16, 32], [128, 96, 2, 2], {"pads": [1, 0, 0, 1]}),
+        ("filters=8 depth=128", [3, 128, 20, 19], [3, 128, 3, 3], {}),
+        ("filters=16 patches=2", [2, 64, 20, 40], [12, 64, 2, 3], {"pads": [0, 3, 2, 1], "dilations": [2, 3]}),
+        ("filters=32", [1, 16, 9, 30], [40, 16, 5, 1], {"pads": [2, 0, 2, 0]}),
+        ("warps=2x2 filters=64", [1, 32, 9, 30], [70, 32, 1, 7], {"pads": [0, 3, 0, 3]}),
+    ],
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_patches_by_lines(tmp_path, tactic, input_shape, weight_shape, attributes, dynamic):
+    check_conv(tmp_path, input_shape, weight_shape, attributes, dynamic=dynamic, tactic=f"lines {tactic}")
+
+
+@pytest.mark.needs_sm(80)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(ml_dtypes.bfloat16, None), (np.float32, "tf32")])
+def test_patches_by_lines_in_other_types(tmp_path, dtype, tolerance):
+    check_conv(tmp_path, *CASES["3x3"], dtype, tactic="lines", kiln_precision="tf32", tolerance=tolerance)
+
+
+def doubled_and_convolved(declared, w, pads):
+    g = Graph()
+    x = g.Resize(g.input("x", w.dtype, declared), None, np.float32([1, 1, 2, 2]), mode="nearest")
+    return g.model(g.Conv(g.Relu(g.Conv(x, w, random(w.shape[:1], w.dtype), pads=pads)), w[:8, :1].repeat(len(w), 1)))
+
+
+@pytest.mark.parametrize(("window", "pads"), [([3, 3], [1] * 4), ([5, 2], [2, 0, 2, 1]), ([1, 4], [0, 3, 0, 0])])
+@pytest.mark.parametrize(("dtype", "precision"), [(np.float16, "tf32"), (np.float32, "strict")])
+def test_a_doubled_image_is_convolved_in_phases_and_never_stored(tmp_path, window, pads, dtype, precision):
+    model = doubled_and_convolved([None, 96, None, None], random([128, 96, *window], dtype, scale=0.03), pads)
+    feed_sets = [{"x": random(shape, dtype)} for shape in ([2, 96, 5, 7], [1, 96, 3, 2])]
+    check_plan(tmp_path, model, *feed_sets, specialize=False, kiln_precision=precision)
+    assert [kernel for kernel in kernels(tmp_path) if kernel != "pointwise"] == ["conv"] * 5
+    assert kernels(tmp_path).count("pointwise") == 1  # which puts the input's channels last
+
+
+def test_a_small_doubled_image_is_not_worth_four_launches(tmp_path):
+    model = doubled_and_convolved([1, 16, 5, 7], random([16, 16, 3, 3], np.float16, scale=0.1), [1] * 4)
+    check_plan(tmp_path, model, {"x": random([1, 16, 5, 7], np.float16)})
+    assert kernels(tmp_path).count("conv") == 2
