@@ -229,6 +229,7 @@ class StreamMatMul {
 
 double estimate_cycles(const StreamTactic& tactic, const StreamShape& shape, const Group& group, const Target& target) {
   constexpr double kMemoryLatency = 1100;
+  constexpr double kL2Latency = 300;
   constexpr double kBlockLatency = 1500;
   constexpr double kL2BytesPerCycle = 44;  // into one processor
   const auto blocks = static_cast<double>(ceil_div(shape.columns, tactic.tiles() * kTileColumns));
@@ -244,9 +245,12 @@ double estimate_cycles(const StreamTactic& tactic, const StreamShape& shape, con
   const double memory =
       std::max(blocks * block_bytes / target.memory_bytes_per_cycle, per_processor * block_bytes / kL2BytesPerCycle);
   const double issue = per_processor * (instructions * tactic.warps / 3 + staging);
+  // Prefetched weights arrive while the previous kernel runs, unless there are so many that they evict each other.
+  const bool overflows = tactic.prefetches && blocks * block_bytes > 0.4 * target.l2_bytes;
+  const double round_latency = tactic.prefetches && !overflows ? kL2Latency : kMemoryLatency;
   const double latency =
-      std::ceil(per_processor / resident) * (kBlockLatency + (tactic.rounds - 1) * kMemoryLatency + 2 * instructions);
-  return std::hypot(memory, issue, latency);
+      std::ceil(per_processor / resident) * (kBlockLatency + (tactic.rounds - 1) * round_latency + 2 * instructions);
+  return std::hypot(overflows ? 1.1 * memory : memory, issue, latency);
 }
 
 }  // namespace
