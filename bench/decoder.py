@@ -31,6 +31,12 @@ class Sizes:
     def head_size(self) -> int:
         return self.width // self.heads
 
+    @property
+    def product_weights(self) -> int:
+        """Those that every token reads: all but the embedding and the norms."""
+        attention = (2 * self.heads + 2 * self.key_heads) * self.head_size
+        return self.width * (self.layers * (attention + 3 * self.hidden) + self.vocabulary)
+
 
 class Linear(nn.Module):
     """Weights in fp16, or as 4-bit codes with a scale for each block."""

@@ -17,7 +17,7 @@ import numpy as np
 
 from bench import kiln
 from bench.jobs import JobError, Turns, run_job
-from bench.measure import Array, Result, relative_error
+from bench.measure import Array, Result, median_milliseconds, relative_error
 from bench.options import PEERS, make_parser, parse
 from bench.report import Report, format_table
 
@@ -99,6 +99,32 @@ def _measure_peer(name: str, peer: str, turns: Turns) -> Result:
     return result
 
 
+def _decoding_floor(turns: Turns) -> tuple[int, float]:
+    """The bytes that llm-fp16 must read for a token, and the bytes a millisecond that a copy reads and writes."""
+    import torch
+
+    from bench import decoder
+
+    source, repeats = torch.randn(1 << 28, device="cuda"), 8
+    target = torch.empty_like(source)
+
+    def copy() -> None:
+        for _ in range(repeats):
+            target.copy_(source)
+        torch.cuda.synchronize()
+
+    turns.monopolise()
+    return decoder.Sizes().product_weights * 2, 2 * repeats * source.nbytes / median_milliseconds(copy)
+
+
+def _remark_on_bandwidth(results: list[Result], options: argparse.Namespace) -> None:
+    if timed := [(result, result.milliseconds) for result in results if result.milliseconds]:
+        weight_bytes, copy_rate = run_job(_decoding_floor, options.results / "copy.log", _PYTORCH_TIMEOUT_S)
+        for result, milliseconds in timed:
+            rate = weight_bytes / milliseconds
+            result.remarks.append(f"reads weights at {rate / 1e9:.2f} TB/s, {rate / copy_rate:.1%} of a copy's rate")
+
+
 def weakest_layer(model: Any, sample: Any, error_of: Callable[[Array], float]) -> tuple[float, str]:
     """The least error that zeroing one layer's weight causes, and that layer."""
     from bench import pytorch
@@ -149,7 +175,9 @@ def run_kiln(row: str, options: argparse.Namespace, report: Report) -> None:
         except JobError as error:
             report.fail(row, f"PyTorch could not export or run the model: {error}")
             return
-        results = pool.map(lambda variant: kiln.measure(task, variant, options), options.variants)
+        results = list(pool.map(lambda variant: kiln.measure(task, variant, options), options.variants))
+        if row == "llm-fp16" and not options.cpu:
+            _remark_on_bandwidth(results, options)
         for variant, result in zip(options.variants, results):
             report.add(row, variant.name, result)
 
@@ -157,7 +185,8 @@ def run_kiln(row: str, options: argparse.Namespace, report: Report) -> None:
 def run_peer(name: str, peer: str, options: argparse.Namespace, report: Report) -> None:
     log = options.results / f"{name}.{peer}.log"
     # Inductor would start a worker a core for every model.
-    environment = {"TORCHINDUCTOR_COMPILE_THREADS": str(max(2, 2 * (os.cpu_count() or 1) // len(options.names)))}
+    workers = (4 if peer == "autotuned" else 2) * (os.cpu_count() or 1) // len(options.names)
+    environment = {"TORCHINDUCTOR_COMPILE_THREADS": str(max(2, workers))}
     try:
         result = run_job(partial(_measure_peer, name, peer), log, _PYTORCH_TIMEOUT_S, environment)
     except JobError as error:

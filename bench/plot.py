@@ -1,4 +1,4 @@
-"""Draws latency against time as SVG, in one small panel a model."""
+"""Draws results as SVG: latency against time, and speed beside a peer."""
 
 import statistics
 from collections import defaultdict
@@ -57,14 +57,37 @@ def _panel(title: str, all_series: Sequence[Series]) -> list[str]:
     return parts
 
 
+def _frame(width: int, height: int, title: str) -> list[str]:
+    return [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" style="font: 12px sans-serif">',
+        f'<rect width="{width}" height="{height}" fill="white"/>',
+        _text(_LEFT, 20, title),
+    ]
+
+
+def speed_chart(title: str, rows: Mapping[str, Mapping[str, float]]) -> str:
+    """A bar for each ratio of a row, and a line at 1. Every row has the same series, at most two."""
+    width, labels, bar, top = 720, 130, 11, _HEADER + 20
+    pitch = 2 * bar + 8
+    height = top + len(rows) * pitch + 10
+    scale = (width - labels - 50) / max(1, *(ratio for row in rows.values() for ratio in row.values()))
+    parts = _frame(width, height, title)
+    for number, (series, colour) in enumerate(zip(next(iter(rows.values())), _COLOURS)):
+        parts.append(_text(labels + 110 * number, top - 10, series, colour=colour))
+    parts.append(f'<path d="M{labels + scale:.1f} {top - 4}V{height - 10}" stroke="#222" stroke-dasharray="3"/>')
+    for place, (name, row) in enumerate(rows.items()):
+        parts.append(_text(labels - 8, top + place * pitch + bar + 4, name, "end"))
+        for number, (ratio, colour) in enumerate(zip(row.values(), _COLOURS)):
+            y = top + place * pitch + number * bar
+            parts.append(f'<rect x="{labels}" y="{y}" width="{ratio * scale:.1f}" height="{bar - 1}" fill="{colour}"/>')
+            parts.append(_text(labels + max(ratio, 1) * scale + 5, y + bar - 2, f"{ratio:.2f}", colour=colour))
+    return "\n".join([*parts, "</svg>\n"])
+
+
 def latency_plot(panels: Mapping[str, Sequence[Series]]) -> str:
     """Every panel has the same series, at most two."""
     width, height = _COLUMNS * _WIDTH, _HEADER + -(-len(panels) // _COLUMNS) * _HEIGHT
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" style="font: 12px sans-serif">',
-        f'<rect width="{width}" height="{height}" fill="white"/>',
-        _text(_LEFT, 20, "Median milliseconds a run, against seconds since the start of session creation"),
-    ]
+    parts = _frame(width, height, "Median milliseconds a run, against seconds since the start of session creation")
     for number, (series, colour) in enumerate(zip(next(iter(panels.values())), _COLOURS)):
         parts.append(_text(width - 140 + 60 * number, 20, series.name, colour=colour))
     for number, (title, all_series) in enumerate(panels.items()):

@@ -5,6 +5,7 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -14,7 +15,9 @@ from bench.jobs import JobError, run_job
 from bench.measure import Result, excess_error, relative_error
 from bench.operators import matmul
 from bench.options import Variant, parse_variant, select
+from bench.plot import speed_chart
 from bench.report import Report, time_by_kernel
+from bench.summary import speedups
 
 NAMES = ["resnet50", "resnet50-b32", "bert-base", "minilm"]
 
@@ -137,3 +140,20 @@ def test_means_leave_out_a_row_that_failed_anywhere(tmp_path, capsys):
         report.add(name, "libraries", Result(2 * milliseconds, 0.0))
     assert report.finish("", lambda *_: "") == 1
     assert capsys.readouterr().out.splitlines()[-1].split() == ["geomean", "of", "2", "2.0000", "4.0000"]
+
+
+def test_the_summary_takes_the_better_mode_that_finished():
+    results = {
+        "a<b": {"kiln": Result(1), "libraries": Result(0.1), "compiler": Result(3), "autotuned": Result(2)},
+        "c": {"kiln": Result(1), "compiler": Result(8), "autotuned": Result(failure="no result")},
+    }
+    ratios = speedups(results)
+    assert ratios == {"a<b": {"kiln": 2}, "c": {"kiln": 8}, "geometric mean": {"kiln": pytest.approx(4)}}
+    bars = [
+        float(part.get("width"))
+        for part in ElementTree.fromstring(speed_chart("", ratios))
+        if part.get("height") == "10"
+    ]
+    assert np.divide(bars, bars[0]) == pytest.approx([1, 4, 2], abs=0.01)
+    with pytest.raises(ValueError, match="c has no time for kiln"):
+        speedups(results | {"c": results["c"] | {"kiln": Result(failure="wrong output")}})
