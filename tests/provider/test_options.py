@@ -48,7 +48,7 @@ NVIDIA_OPTIONS = {
 
 
 def current_page():
-    tables = kiln._library().kiln_options_reference().decode()
+    tables = kiln._plugin.library().kiln_options_reference().decode()
     generated = re.compile(r"(<!-- generated[^\n]*-->\n\n).*(\n<!-- end -->)", re.DOTALL)
     page, count = generated.subn(lambda match: match[1] + tables + match[2], PAGE.read_text())
     assert count == 1

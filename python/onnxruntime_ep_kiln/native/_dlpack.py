@@ -1,6 +1,7 @@
 """Reads a tensor of any framework through DLPack."""
 
 import ctypes
+from collections.abc import Sequence
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from typing import Any
 
@@ -35,21 +36,34 @@ class _DLTensor(ctypes.Structure):
 class DLPackView:
     """It never consumes the capsule, whose own destructor therefore releases the tensor."""
 
-    def __init__(self, source: Any) -> None:
-        if not hasattr(source, "__dlpack__"):
+    def __init__(self, source: Any, stream: int | None = None) -> None:
+        """`source` may be a capsule. Otherwise its framework makes a tensor on the GPU ready in `stream`."""
+        if type(source).__name__ == "PyCapsule":
+            self._capsule = source
+        elif not hasattr(source, "__dlpack__"):
             raise TypeError(f"a {type(source).__name__} is neither a NumPy array nor a DLPack tensor")
-        self._capsule = source.__dlpack__()
+        elif stream is None or source.__dlpack_device__()[0] in (_CPU, _CUDA_HOST):
+            self._capsule = source.__dlpack__()
+        else:
+            self._capsule = source.__dlpack__(stream=stream)
         tensor = _DLTensor.from_address(_pointer_in(self._capsule, b"dltensor"))
         if tensor.device_type not in (_CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED):
             raise ValueError(f"the tensor is on DLPack's device type {tensor.device_type}, not the CPU or CUDA")
         self.on_host: bool = tensor.device_type in (_CPU, _CUDA_HOST)
+        self.device_id: int = tensor.device_id
         self.address: int = (tensor.data or 0) + tensor.byte_offset
         self.shape: list[int] = tensor.shape[: tensor.rank] if tensor.rank else []
 
         sized = f"{_SIZED_TYPES.get(tensor.type_code, f'type {tensor.type_code} of bits ')}{tensor.bits}"
         self.type_name = _OTHER_TYPES.get(tensor.type_code, sized) + (f"x{tensor.lanes}" if tensor.lanes > 1 else "")
 
-        self.is_dense, stride = True, 1
-        for axis in reversed(range(tensor.rank if tensor.strides and 0 not in self.shape else 0)):
-            self.is_dense &= self.shape[axis] == 1 or tensor.strides[axis] == stride
-            stride *= self.shape[axis]
+        self.is_dense = not tensor.strides or is_dense(self.shape, tensor.strides, 1)
+
+
+def is_dense(shape: Sequence[int], strides: Any, stride: int) -> bool:
+    """Whether the order is row-major with no gaps, where `stride` is that of one element."""
+    for axis in reversed(range(len(shape))):
+        if shape[axis] != 1 and strides[axis] != stride:
+            return 0 in shape
+        stride *= shape[axis]
+    return True

@@ -1,11 +1,12 @@
 """Loading, refitting and running engines."""
 
 import enum
-import numbers
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from ctypes import byref, c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any
+
+from onnxruntime_ep_kiln._plugin import handle_of
 
 from . import _c
 from ._values import (
@@ -87,11 +88,7 @@ class IProfiler:
 
 
 def _pointer(handle: Any) -> c_void_p:
-    """From a number, a handle of cuda-python, or a stream of PyTorch or CuPy."""
-    for attribute in ("cuda_stream", "ptr", "value"):
-        if not isinstance(handle, numbers.Integral) and hasattr(handle, attribute):
-            handle = getattr(handle, attribute)
-    return c_void_p(int(handle or 0))
+    return c_void_p(handle_of(handle))
 
 
 class IRuntimeCache(Logging):

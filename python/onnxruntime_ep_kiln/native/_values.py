@@ -7,10 +7,10 @@ import sys
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from onnxruntime_ep_kiln import _option_text
+from onnxruntime_ep_kiln._plugin import option_text
 
 from . import _c
-from ._dlpack import DLPackView
+from ._dlpack import DLPackView, is_dense
 
 _Self = TypeVar("_Self")
 
@@ -52,7 +52,7 @@ class DataType(enum.IntEnum):
 
 
 # The names of NumPy, and of ml_dtypes where NumPy has none.
-_ARRAY_TYPES = {
+ARRAY_TYPES = {
     DataType.FLOAT: "float32",
     DataType.HALF: "float16",
     DataType.DOUBLE: "float64",
@@ -72,17 +72,18 @@ _ARRAY_TYPES = {
     DataType.UINT32: "uint32",
     DataType.UINT64: "uint64",
 }
+_TYPES_BY_NAME = {name: dtype for dtype, name in ARRAY_TYPES.items()}
 
 
 def nptype(dtype: DataType) -> Any:
     """The NumPy type of the elements. bfloat16 and the floats of 8 bits need ml_dtypes."""
     import numpy
 
-    if dtype not in _ARRAY_TYPES:
+    if dtype not in ARRAY_TYPES:
         raise TypeError(f"NumPy has no packed type for {dtype.name}")
-    if _ARRAY_TYPES[dtype].startswith(("bfloat", "float8")):
+    if ARRAY_TYPES[dtype].startswith(("bfloat", "float8")):
         import ml_dtypes  # noqa: F401
-    return numpy.dtype(_ARRAY_TYPES[dtype]).type
+    return numpy.dtype(ARRAY_TYPES[dtype]).type
 
 
 class Dims(tuple[int, ...]):
@@ -126,26 +127,43 @@ def dims_of(dims: _c.CDims) -> Dims:
 
 
 class View:
-    """The dense memory of a NumPy array or a DLPack tensor, which it keeps alive."""
+    """The dense memory of a NumPy array, a DLPack tensor or a CUDA array, which it keeps alive."""
 
-    def __init__(self, tensor: Any) -> None:
+    def __init__(self, tensor: Any, stream: int | None = None) -> None:
+        """A DLPack tensor is made ready in `stream`. A CUDA array is ready in its own, which becomes `self.stream`."""
         self._source: object = tensor
+        self.device_id: int | None = None  # a CUDA array does not say
+        self.stream: int | None = None
         # NumPy exports neither read-only arrays nor those of ml_dtypes through DLPack.
         if hasattr(tensor, "__array_interface__") and hasattr(tensor, "flags"):
             type_name, self.shape, self.on_host = str(tensor.dtype), Dims(tensor.shape), True
             self.address, self.is_read_only = tensor.__array_interface__["data"]
-            is_dense = tensor.flags.c_contiguous
+            dense = tensor.flags.c_contiguous
+        elif not hasattr(tensor, "__dlpack__") and (array := getattr(tensor, "__cuda_array_interface__", None)):
+            import numpy
+
+            if array.get("mask") is not None:
+                raise ValueError("the tensor must have no mask")
+            element = numpy.dtype(array["typestr"])
+            # The interface has no names for bfloat16 and the floats of 8 bits.
+            type_name = str(getattr(tensor, "dtype", element) if element.kind == "V" else element)
+            self.shape, self.on_host, self.stream = Dims(array["shape"]), False, array.get("stream")
+            self.address, self.is_read_only = array["data"]
+            dense = not array.get("strides") or is_dense(self.shape, array["strides"], element.itemsize)
         else:
-            self._source = exported = DLPackView(tensor)
+            self._source = exported = DLPackView(tensor, stream)
             type_name, self.shape, self.on_host = exported.type_name, Dims(exported.shape), exported.on_host
-            self.address, self.is_read_only, is_dense = exported.address, False, exported.is_dense
-        if not is_dense:
+            self.address, self.is_read_only, dense = exported.address, False, exported.is_dense
+            self.device_id = exported.device_id
+        if not dense:
             raise ValueError("the tensor must be contiguous, in row-major order")
-        types = [kind for kind, name in _ARRAY_TYPES.items() if name == type_name]
-        if not types:
+        if type_name not in _TYPES_BY_NAME:
             raise TypeError(f"Kiln takes no tensor of {type_name}")
-        self.dtype = types[0]
-        self.nbytes = self.dtype.bytes_for(volume(self.shape))
+        self.dtype = _TYPES_BY_NAME[type_name]
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.bytes_for(volume(self.shape))
 
 
 class Weights:
@@ -243,7 +261,7 @@ class Config(Logging):
 
     def set_option(self, key: str, value: object) -> None:
         """Sets any of the provider's options, such as `kiln_precision`. A bad key or value raises KilnError."""
-        _c.call("config_set", self._handle, key, _option_text(value))
+        _c.call("config_set", self._handle, key, option_text(key, value))
 
 
 class IHostMemory(ctypes.Array[ctypes.c_ubyte], Scoped):

@@ -1,9 +1,8 @@
-"""The Python package, the wheel and the demo, used as a user would."""
+"""The Python package and the demo, used as a user would."""
 
 import os
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -68,25 +67,3 @@ def test_the_demo_says_that_it_simulates_and_ranks_the_related_sentence_first():
     assert process.returncode == 0, process.stdout + process.stderr
     assert "Using the simulated driver" in process.stdout
     assert process.stdout.index("a puppy") < process.stdout.index("tax law")
-
-
-@pytest.mark.full
-@pytest.mark.simulator
-def test_the_wheel_works_outside_the_checkout(tmp_path):
-    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--wheel-dir", tmp_path, ROOT], check=True)
-    (wheel,) = tmp_path.glob("onnxruntime_ep_kiln-*-py3-none-*.whl")
-    with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(tmp_path / "site")
-    code = f"""
-        import numpy as np, onnxruntime_ep_kiln as kiln
-        print(kiln.get_library_path())
-        assert kiln.create_session({NEGATE!r}).run(None, {{"x": np.float32([1, -2])}})[0].tolist() == [-1, 2]
-    """
-    library = Path(run_python(code, PYTHONPATH=tmp_path / "site").stdout.strip())
-    assert library.is_relative_to(tmp_path)
-    library.with_name("kiln").chmod(0o755)  # which an installer does, but zipfile does not
-    doctor = (
-        "import sys, onnxruntime_ep_kiln.native, onnxruntime_ep_kiln.__main__ as m; sys.argv[1:] = ['doctor']; m.main()"
-    )
-    assert str(library) in run_python(doctor, PYTHONPATH=tmp_path / "site").stdout
-    assert library.stat().st_size <= 8e6

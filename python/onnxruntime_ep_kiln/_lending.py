@@ -1,0 +1,103 @@
+"""Outputs in Kiln's memory, lent to a framework.
+
+A framework drops a tensor while kernels that read it are still queued, since its own allocator reuses memory only in
+stream order. Kiln's would give the block to any stream, so it gets it back only once those kernels have finished.
+"""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import contextlib
+import math
+import weakref
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from . import _driver
+
+if TYPE_CHECKING:
+    import onnxruntime
+
+# By handle, each with the framework's object that keeps it alive.
+Streams = dict[int, object]
+
+
+class _Dropped(NamedTuple):
+    value: onnxruntime.OrtValue
+    device_id: int
+    events: list[_driver.Event]
+
+
+_dropped: collections.deque[_Dropped] = collections.deque()  # with no lock, since a finaliser can run anywhere
+_kept: list[onnxruntime.OrtValue] = []
+
+
+class DeviceTensor:
+    """An output of `run` on the GPU. CuPy, PyTorch, Numba and `run` itself take it with no copy."""
+
+    def __init__(self, value: onnxruntime.OrtValue, device_id: int, streams: Streams, ready_in: int | None) -> None:
+        from .native._values import ARRAY_TYPES, DataType
+
+        self._value, self._ready_in = value, ready_in
+        self.device_id = device_id
+        self.shape = tuple(value.shape())
+        self.element_type: int = value.element_type()  # as ONNX numbers it
+        element = DataType(self.element_type)
+        self.dtype = ARRAY_TYPES[element]
+        self._itemsize = int(element.itemsize)
+        self.nbytes = math.prod(self.shape) * self._itemsize
+        self.address: int = value.data_ptr() if self.nbytes else 0
+        weakref.finalize(self, _drop, value, device_id, streams).atexit = False
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        kind = "V" if self.dtype.startswith(("bfloat", "float8")) else self.dtype[0]
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": f"{'<' if self._itemsize > 1 else '|'}{kind}{self._itemsize}",
+            "data": (self.address, False),
+            "stream": self._ready_in,
+        }
+
+    def numpy(self) -> Any:
+        """A copy on the host. bfloat16 and the floats of 8 bits need ml_dtypes."""
+        import numpy
+        import onnxruntime
+
+        from .native._values import DataType, nptype
+
+        array = numpy.empty(self.shape, f"u{self._itemsize}")
+        if self.nbytes:
+            host = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, self.element_type)
+            onnxruntime.copy_tensors([self._value], [host])
+        return array.view(nptype(DataType(self.element_type)))
+
+
+def _drop(value: onnxruntime.OrtValue, device_id: int, streams: Streams) -> None:
+    with contextlib.suppress(RuntimeError), _driver.on_device(device_id):  # the driver fails in a forked process
+        if not any(map(_driver.is_capturing, streams)):
+            _dropped.append(_Dropped(value, device_id, [_driver.Event(stream) for stream in streams]))
+            return
+    _kept.append(value)  # A captured graph may read it at any time.
+
+
+def take_back_outputs(wait: bool = False) -> None:
+    """Frees the dropped outputs that their streams have finished with."""
+    for _ in range(len(_dropped)):
+        try:
+            dropped = _dropped.popleft()
+        except IndexError:  # another thread has taken it
+            return
+        with _driver.on_device(dropped.device_id):
+            if not all(event.has_passed(wait) for event in dropped.events):
+                _dropped.append(dropped)
+                continue
+            for event in dropped.events:
+                event.close()
+
+
+@atexit.register
+def _free_while_onnxruntime_lives() -> None:
+    _dropped.clear()
+    _kept.clear()

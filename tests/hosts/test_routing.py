@@ -1,0 +1,235 @@
+"""`enable`, as seen by code that was written for NVIDIA's providers."""
+
+import gc
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_size_t, c_uint64, c_void_p
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+from onnxruntime import InferenceSession, get_available_providers, get_device
+
+import onnxruntime_ep_kiln as kiln
+from support import Graph, assert_close, cuda, from_device, random, run_python, to_device
+from support.examples import affine, affine_model, ort_release
+
+CUDA, TENSORRT, RTX = "CUDAExecutionProvider", "TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider"
+CPU = "CPUExecutionProvider"
+MODEL, X = affine_model().SerializeToString(), random([3, 8])
+CUDA_OPTIONS = {
+    "arena_extend_strategy": "kSameAsRequested",
+    "cudnn_conv1d_pad_to_nc1d": 1,
+    "cudnn_conv_algo_search": "HEURISTIC",
+    "cudnn_conv_use_max_workspace": "1",
+    "device_id": 0,
+    "do_copy_in_default_stream": True,
+    "enable_cuda_graph": False,
+    "enable_cudnn": 0,
+    "enable_skip_layer_norm_strict_mode": 1,
+    "fuse_conv_bias": 1,
+    "gpu_external_alloc": 0,
+    "gpu_external_empty_cache": 0,
+    "gpu_external_free": 0,
+    "gpu_mem_limit": 2**64 - 1,
+    "has_user_compute_stream": 0,
+    "prefer_nhwc": 1,
+    "sdpa_kernel": 0,
+    "tunable_op_enable": 1,
+    "tunable_op_max_tuning_duration_ms": 10,
+    "tunable_op_tuning_enable": 1,
+    "use_ep_level_unified_stream": 0,
+    "use_tf32": 1,
+    "user_compute_stream": 0,
+}
+TENSORRT_OPTIONS = {
+    "trt_auxiliary_streams": -1,
+    "trt_detailed_build_log": False,
+    "trt_engine_cache_enable": True,
+    "trt_engine_cache_path": "nowhere",
+    "trt_max_workspace_size": 1,
+    "trt_profile_min_shapes": "x:1x8",
+    "trt_profile_opt_shapes": "x:3x8",
+}
+
+
+@pytest.fixture(autouse=True)
+def enabled():
+    assert kiln.enable()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        yield
+    kiln.disable()
+
+
+def runs_on_kiln(session):
+    """Whether Kiln counts a run, which must be right in either case."""
+
+    def count():
+        return sum(partition["runs"] for partition in kiln.statistics())
+
+    gc.collect()
+    before = count()
+    assert_close(session.run(None, {"x": X})[0], affine(X))
+    return count() > before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        ({"providers": [CUDA]}, [CUDA, CPU]),
+        ({"providers": (CUDA, CPU)}, [CUDA, CPU]),
+        ({"providers": [(CUDA, CUDA_OPTIONS), CPU]}, [CUDA, CPU]),
+        ({"providers": [CUDA, CPU], "provider_options": [CUDA_OPTIONS, {}]}, [CUDA, CPU]),
+        ({"providers": [(TENSORRT, TENSORRT_OPTIONS), CUDA]}, [TENSORRT, CUDA, CPU]),
+        ({"providers": [(RTX, {"nv_max_workspace_size": "1G"})]}, [RTX, CPU]),
+        ({"providers": ["KilnExecutionProvider"]}, ["KilnExecutionProvider", CPU]),
+        ({"providers": [CUDA], "disabled_optimizers": ["ConstantFolding"], "enable_fallback": 0}, [CUDA, CPU]),
+    ],
+)
+def test_a_session_runs_on_kiln_and_shows_what_it_asked_for(arguments, shown):
+    session = InferenceSession(MODEL, **arguments)
+    assert runs_on_kiln(session) and kiln.statistics(session)[0]["runs"] == 1
+    assert session.get_providers() == list(session.get_provider_options()) == shown
+    assert session.get_provider_options()[shown[0]]["device_id"] == "0"
+
+
+@pytest.mark.parametrize("providers", [None, [], [CPU], [CPU, CUDA]])
+def test_a_session_that_prefers_the_cpu_stays_there(providers):
+    assert not runs_on_kiln(InferenceSession(MODEL, providers=providers))
+
+
+def test_the_list_of_all_providers_may_be_passed_and_a_missing_one_only_warns():
+    assert runs_on_kiln(InferenceSession(MODEL, providers=ort.get_available_providers()))
+    with pytest.warns(UserWarning, match="DmlExecutionProvider"):
+        assert runs_on_kiln(InferenceSession(MODEL, providers=["DmlExecutionProvider", CUDA]))
+
+
+def test_earlier_imports_see_the_gpu_until_it_is_disabled():
+    session, captured = InferenceSession(MODEL, providers=[CUDA]), [get_device]
+    assert kiln.enable()
+    assert get_available_providers()[0] == ort.get_available_providers()[0] == CUDA
+    assert get_device() == ort.get_device() == "GPU"
+    kiln.disable()
+    assert CUDA not in get_available_providers() + ort.get_available_providers()
+    assert get_device() == ort.get_device() == captured[0]() == "CPU"
+    assert not hasattr(get_device, "__wrapped__") and not hasattr(ort.IOBinding.bind_input, "__wrapped__")
+    with pytest.warns(UserWarning, match=CUDA):
+        assert not runs_on_kiln(InferenceSession(MODEL, providers=[CUDA]))
+    assert runs_on_kiln(session)
+
+
+def test_a_subclass_can_change_providers_and_pass_its_options_back():
+    class Picklable(InferenceSession):
+        def __init__(self, model):
+            super().__init__(model, ort.SessionOptions(), [CPU])
+
+    session = Picklable(MODEL)
+    session.set_providers([CUDA], [{"use_tf32": 0}])
+    options = session.get_provider_options()[CUDA]
+    assert runs_on_kiln(session) and options["use_tf32"] == "0"
+    session.set_providers([CUDA], [options])
+    assert runs_on_kiln(session)
+    assert runs_on_kiln(InferenceSession(MODEL, session.get_session_options(), session.get_providers()))
+    session.set_providers([CPU])
+    assert session.get_providers() == [CPU] and not runs_on_kiln(session)
+
+
+def test_session_options_hold_and_can_be_reused_in_any_thread(tmp_path):
+    options = ort.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    options.add_free_dimension_override_by_name("rows", 3)
+    with ThreadPoolExecutor(3) as pool:
+        sessions = [*pool.map(lambda _: InferenceSession(MODEL, options, [CUDA]), range(3))]
+    for session in sessions:
+        assert runs_on_kiln(session) and session.get_inputs()[0].shape == [3, 8] and session.end_profiling()
+    assert all("model_run" in file.read_text() for file in tmp_path.iterdir())
+    assert options.enable_profiling and not options.has_providers()
+    assert not runs_on_kiln(InferenceSession(MODEL, options))
+
+
+def test_options_that_cannot_be_copied_still_serve(tmp_path):
+    saving, options = ort.SessionOptions(), ort.SessionOptions()
+    saving.optimized_model_filepath = str(tmp_path / "model.ort")
+    saving.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    InferenceSession(MODEL, saving)
+    options.add_session_config_entry("session.load_model_format", "ORT")
+    assert runs_on_kiln(InferenceSession(tmp_path / "model.ort", options, [CUDA]))
+    assert options.has_providers() == (ort_release() < (1, 25))
+
+
+def product_error(*providers):
+    g, x, weights = Graph(), random([64, 64]), random([64, 64], seed=1)
+    model = g.model(g.MatMul(g.input("x", np.float32, [64, 64]), weights)).SerializeToString()
+    (y,) = InferenceSession(model, providers=providers, enable_fallback=0).run(None, {"x": x})
+    assert_close(y, x.astype(np.float64) @ weights, "float16")
+    return np.abs(y - x.astype(np.float64) @ weights).max()
+
+
+def test_precision_follows_the_first_provider_that_names_one_unless_enable_does():
+    strict, half = (CUDA, {"use_tf32": False}), (TENSORRT, {"trt_fp16_enable": True})
+    assert product_error(strict) < 1e-4 and product_error(TENSORRT, strict) < 1e-4 < product_error(half, strict)
+    kiln.enable({"kiln_precision": "strict"})
+    assert product_error(half) < 1e-4
+
+
+def test_a_memory_limit_holds():
+    with pytest.raises(Exception, match="kiln_memory_budget|out of memory"):
+        product_error((CUDA, {"gpu_mem_limit": 1024}))
+
+
+def test_a_bad_option_of_enable_raises_at_once():
+    with pytest.raises(RuntimeError, match="kiln_precision"):
+        kiln.enable({"kiln_precision": "best"})
+
+
+def test_a_missing_gpu_is_answered_as_onnx_runtime_does(capsys):
+    session = InferenceSession(MODEL, ort.SessionOptions(), [(CUDA, {"device_id": 99})])
+    assert session.get_providers() == [CPU] and "device_id is '99'" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="device_id is '99'"):
+        InferenceSession(MODEL, providers=[(CUDA, {"device_id": 99})], enable_fallback=0)
+
+
+def test_without_a_gpu_it_warns_and_changes_nothing():
+    code = """
+        import pytest, onnxruntime, onnxruntime_ep_kiln as kiln
+        with pytest.warns(RuntimeWarning, match="Kiln is not enabled. ."):
+            assert not kiln.enable()
+        assert onnxruntime.get_device() == "CPU"
+    """
+    run_python(code, KILN_SIMULATE=None, CUDA_VISIBLE_DEVICES="")
+
+
+def test_values_and_addresses_on_the_device_cuda_are_bound_with_no_copy():
+    session = InferenceSession(MODEL, providers=[CUDA])
+    x = ort.OrtValue.ortvalue_from_numpy(0 * X, "cuda", 0)
+    y = ort.OrtValue.ortvalue_from_shape_and_type([3, 8], np.float32, "cuda", 0)
+    binding = session.io_binding()
+    binding.bind_input(
+        name="x", device_type="cuda", device_id=0, element_type=np.float32, shape=x.shape(), buffer_ptr=x.data_ptr()
+    )
+    binding.bind_output("y", "cuda", 0, np.float32, [3, 8], y.data_ptr())
+    x.update_inplace(X)
+    session.run_with_iobinding(binding)
+    assert_close(y.numpy(), affine(X))
+    for device in ("cuda", "cpu"):
+        binding.bind_output("y", device)
+        session.run_with_iobinding(binding)
+        assert binding.get_outputs()[0].device_name() == device
+        assert_close(binding.copy_outputs_to_cpu()[0], affine(X))
+
+
+@pytest.mark.parametrize("shares_the_stream", [False, True])
+def test_the_apps_queued_work_comes_first_as_with_the_cuda_provider(streams, shares_the_stream):
+    options = {"user_compute_stream": str(streams[0])} if shares_the_stream else {}
+    session = InferenceSession(MODEL, providers=[(CUDA, options)])
+    source, x, y = to_device(X), to_device(0 * X), to_device(0 * X)
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("x", x)
+    binding.bind_ortvalue_output("y", y)
+    addresses = c_uint64(x.data_ptr()), c_uint64(source.data_ptr())
+    cuda.call("cuMemcpyDtoDAsync_v2", *addresses, c_size_t(X.nbytes), c_void_p(streams[0]))
+    if not shares_the_stream:
+        binding.synchronize_inputs()
+    session.run_with_iobinding(binding)
+    assert_close(from_device(y), affine(X))

@@ -1,0 +1,30 @@
+"""Packages that cannot share the tests' own environment."""
+
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+RELEASES = ["onnxruntime==1.24.1", "onnxruntime"]
+
+
+def pip_install(folder, *arguments):
+    """Returns a PYTHONPATH on which they come first."""
+    command = [sys.executable, "-m", "pip", "install", "-q", "--no-compile", "--target", folder, *arguments]
+    process = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert process.returncode == 0, process.stdout + process.stderr
+    return os.pathsep.join([str(folder), *filter(None, sys.path)])
+
+
+class Release:
+    def __init__(self, requirement):
+        self._temporary = tempfile.TemporaryDirectory()
+        self.folder = Path(self._temporary.name)
+        self.python_path = pip_install(self.folder, "--no-deps", requirement)
+        capi = self.folder / "onnxruntime/capi"
+        (self.library,) = [*capi.glob("libonnxruntime.so.*.*"), *capi.glob("onnxruntime.dll")]
+
+
+onnxruntime_release = functools.cache(Release)
