@@ -62,16 +62,21 @@ class DeviceTensor:
 
     def numpy(self) -> Any:
         """A copy on the host. bfloat16 and the floats of 8 bits need ml_dtypes."""
-        import numpy
-        import onnxruntime
+        return to_numpy(self._value)
 
-        from .native._values import DataType, nptype
 
-        array = numpy.empty(self.shape, f"u{self._itemsize}")
-        if self.nbytes:
-            host = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, self.element_type)
-            onnxruntime.copy_tensors([self._value], [host])
-        return array.view(nptype(DataType(self.element_type)))
+def to_numpy(value: onnxruntime.OrtValue) -> Any:
+    import numpy
+    import onnxruntime
+
+    from .native._values import DataType, nptype
+
+    dtype = numpy.dtype(nptype(DataType(value.element_type())))
+    array = numpy.empty(value.shape(), f"u{dtype.itemsize}")
+    if array.size:
+        host = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, value.element_type())
+        onnxruntime.copy_tensors([value], [host])
+    return array.view(dtype)
 
 
 def _drop(value: onnxruntime.OrtValue, device_id: int, streams: Streams) -> None:

@@ -6,16 +6,14 @@ import functools
 import sys
 import threading
 import warnings
-import weakref
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from . import _driver
+from . import _cuda_memory
 from ._nvidia_options import CUDA, CUDA_DEFAULTS, TENSORRT, TENSORRT_RTX, translate
-from ._plugin import NVIDIA, get_ep_name, option_text, register, unavailable_reason
+from ._plugin import get_ep_name, option_text, register, unavailable_reason
 from ._sessions import add_kiln, complete_options, opened, with_trt_types
-from ._tensors import c_device
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -31,7 +29,6 @@ _lock = threading.RLock()
 _overrides: dict[str, str] = {}
 _replaced: list[tuple[object, str, object]] = []  # an owner, a name, and what that was
 _functions: dict[Any, Any] = {}  # each of ONNX Runtime's that has been replaced, by its replacement
-_bindings: weakref.WeakKeyDictionary[onnxruntime.IOBinding, int] = weakref.WeakKeyDictionary()  # with their GPUs
 
 
 def enable(provider_options: Mapping[str, object] | None = None) -> bool:
@@ -54,12 +51,8 @@ def enable(provider_options: Mapping[str, object] | None = None) -> bool:
         disable()
         _overrides.update(overrides)
         _replace_method(onnxruntime.InferenceSession, "_create_inference_session", _create_inference_session)
-        _replace_method(onnxruntime.IOBinding, "__init__", _init_binding)
-        _replace_method(onnxruntime.IOBinding, "bind_input", _bind_input)
-        _replace_method(onnxruntime.IOBinding, "bind_output", _bind_output)
-        _replace_method(onnxruntime.IOBinding, "synchronize_inputs", _synchronize)
-        _replace_method(onnxruntime.IOBinding, "synchronize_outputs", _synchronize)
-        _replace_method(onnxruntime.OrtDevice, "make", _make_device)
+        for owner, name, method in _cuda_memory.REPLACEMENTS:
+            _replace_method(getattr(onnxruntime, owner), name, method)
         for original, replacement in [
             (onnxruntime.get_available_providers, _get_available_providers),
             (onnxruntime.get_device, _get_device),
@@ -93,7 +86,7 @@ def _replace_method(owner: type, name: str, replacement: Callable[..., Any]) -> 
     """In the class itself, so that subclasses and earlier imports see it."""
     before, method = vars(owner)[name], _over(getattr(owner, name), replacement)
     _replaced.append((owner, name, before))
-    setattr(owner, name, staticmethod(method) if isinstance(before, staticmethod) else method)
+    setattr(owner, name, staticmethod(method) if isinstance(before, staticmethod | classmethod) else method)
 
 
 def _rebind(replacements: dict[Any, Any]) -> None:
@@ -172,6 +165,7 @@ def _create_inference_session(
         create(given, by_name=can_name)
 
     opened[session] = options
+    session._sess_options = given or onnxruntime.SessionOptions()  # without Kiln's entries, in case they are reused
     session._providers = [name for one in session._providers for name in (stand_ins if one == get_ep_name() else [one])]
     session._provider_options = {name: session._provider_options.get(name, {}) for name in session._providers} | {
         name: (CUDA_DEFAULTS if name == CUDA else {}) | asked[name] | {"device_id": options["device_id"]}
@@ -191,58 +185,3 @@ def _copy_of(options: onnxruntime.SessionOptions) -> onnxruntime.SessionOptions:
             options.enable_profiling = profiles
     copy.enable_profiling = profiles
     return copy
-
-
-def _init_binding(original: Any, binding: Any, session: Any) -> None:
-    original(binding, session)
-    if session in opened:
-        _bindings[binding] = int(opened[session]["device_id"])
-
-
-def _synchronize(original: Any, binding: Any) -> None:
-    """The CUDA provider waits for the whole GPU here, and code that binds PyTorch's tensors relies on that."""
-    if binding in _bindings:
-        with _driver.on_device(_bindings[binding]):
-            _driver.wait_for_context()
-    original(binding)
-
-
-# In older wheels that were built without CUDA, "cuda" names no vendor, and so is not Kiln's memory.
-
-
-def _make_device(original: Any, ort_device_name: str, device_id: int, vendor_id: int = -1) -> Any:
-    return original(ort_device_name, device_id, NVIDIA if ort_device_name == "cuda" and vendor_id < 0 else vendor_id)
-
-
-def _bind_input(
-    original: Any,
-    binding: Any,
-    name: str,
-    device_type: str,
-    device_id: int,
-    element_type: Any,
-    shape: Any,
-    buffer_ptr: int,
-) -> None:
-    if device_type == "cuda":
-        binding._iobinding.bind_input(name, c_device(device_id), element_type, shape, buffer_ptr)
-    else:
-        original(binding, name, device_type, device_id, element_type, shape, buffer_ptr)
-
-
-def _bind_output(
-    original: Any,
-    binding: Any,
-    name: str,
-    device_type: str = "cpu",
-    device_id: int = 0,
-    element_type: Any = None,
-    shape: Any = None,
-    buffer_ptr: int | None = None,
-) -> None:
-    if device_type == "cuda" and buffer_ptr is None:
-        binding._iobinding.bind_output(name, c_device(device_id))
-    elif device_type == "cuda" and element_type is not None and shape is not None:
-        binding._iobinding.bind_output(name, c_device(device_id), element_type, shape, buffer_ptr)
-    else:
-        original(binding, name, device_type, device_id, element_type, shape, buffer_ptr)

@@ -46,7 +46,7 @@ def test_piper_speaks(tmp_path):
 
         kiln.enable({"kiln_precision": "strict"})
         voice = PiperVoice.load(*paths, use_cuda=True)
-        assert_close(speak(voice), expected, 2e-3)
+        assert_close(speak(voice), expected, 2e-4)
         (whole_model,) = kiln.statistics(voice.session)
         assert whole_model["runs"] == 1
     """

@@ -105,6 +105,7 @@ def test_the_list_of_all_providers_may_be_passed_and_a_missing_one_only_warns():
         assert runs_on_kiln(InferenceSession(MODEL, providers=["DmlExecutionProvider", CUDA]))
 
 
+@pytest.mark.skipif(get_device() != "CPU", reason="needs a wheel that was built without CUDA")
 def test_earlier_imports_see_the_gpu_until_it_is_disabled():
     session, captured = InferenceSession(MODEL, providers=[CUDA]), [get_device]
     assert kiln.enable()
@@ -131,6 +132,8 @@ def test_a_subclass_can_change_providers_and_pass_its_options_back():
     session.set_providers([CUDA], [options])
     assert runs_on_kiln(session)
     assert runs_on_kiln(InferenceSession(MODEL, session.get_session_options(), session.get_providers()))
+    with pytest.raises(RuntimeError, match="kiln_precision"):
+        session.get_session_options().get_session_config_entry("ep.kilnexecutionprovider.kiln_precision")
     session.set_providers([CPU])
     assert session.get_providers() == [CPU] and not runs_on_kiln(session)
 
@@ -193,9 +196,10 @@ def test_a_missing_gpu_is_answered_as_onnx_runtime_does(capsys):
 def test_without_a_gpu_it_warns_and_changes_nothing():
     code = """
         import pytest, onnxruntime, onnxruntime_ep_kiln as kiln
+        before = onnxruntime.get_device
         with pytest.warns(RuntimeWarning, match="Kiln is not enabled. ."):
             assert not kiln.enable()
-        assert onnxruntime.get_device() == "CPU"
+        assert onnxruntime.get_device is before
     """
     run_python(code, KILN_SIMULATE=None, CUDA_VISIBLE_DEVICES="")
 
@@ -209,7 +213,7 @@ def test_values_and_addresses_on_the_device_cuda_are_bound_with_no_copy():
         name="x", device_type="cuda", device_id=0, element_type=np.float32, shape=x.shape(), buffer_ptr=x.data_ptr()
     )
     binding.bind_output("y", "cuda", 0, np.float32, [3, 8], y.data_ptr())
-    x.update_inplace(X)
+    x.update_inplace(np.asfortranarray(X))
     session.run_with_iobinding(binding)
     assert_close(y.numpy(), affine(X))
     for device in ("cuda", "cpu"):
@@ -217,6 +221,18 @@ def test_values_and_addresses_on_the_device_cuda_are_bound_with_no_copy():
         session.run_with_iobinding(binding)
         assert binding.get_outputs()[0].device_name() == device
         assert_close(binding.copy_outputs_to_cpu()[0], affine(X))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.bool_, np.int64])
+@pytest.mark.parametrize("shape", [(3, 4), (0, 4), ()])
+def test_a_value_on_the_device_cuda_keeps_its_type_and_shape(dtype, shape):
+    array = random(shape, dtype).T
+    value = ort.OrtValue.ortvalue_from_numpy(array, device_type="cuda")
+    for wrong in (np.zeros(shape, np.uint16), np.zeros(5, dtype)):
+        with pytest.raises(RuntimeError, match="cannot fill"):
+            value.update_inplace(wrong)
+    assert value.device_name() == "cuda" and value.numpy().dtype == dtype
+    assert_close(value.numpy(), array, 0)
 
 
 @pytest.mark.parametrize("shares_the_stream", [False, True])

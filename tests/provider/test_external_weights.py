@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 from support import Graph, random, run_python
+from support.examples import ort_release
 
 WIDTH = 4096
 MEASURE = """
@@ -65,6 +66,8 @@ def write_model(path, tables, table_bytes, has_branch):
 @pytest.mark.parametrize("has_branch", [False, True])
 @pytest.mark.parametrize("table_mib", [16, pytest.param(256, marks=pytest.mark.full)])
 def test_the_host_keeps_no_copy(tmp_path, table_mib, has_branch):
+    if has_branch and ort_release() < (1, 24, 4):
+        pytest.skip("this ONNX Runtime leaves an If to the CPU")
     path, size = tmp_path / "model.onnx", 9 * table_mib << 20
     first, last = write_model(path, 9, table_mib << 20, has_branch)
     try:
