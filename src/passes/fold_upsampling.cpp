@@ -9,8 +9,6 @@
 namespace kiln {
 namespace {
 
-constexpr double kLaunchCycles = 4000;
-
 // Along one axis, for the outputs of one parity.
 struct Phase {
   int64_t parity;

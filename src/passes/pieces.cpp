@@ -5,7 +5,7 @@
 namespace kiln {
 namespace {
 
-constexpr size_t kMostPieces = 16;
+constexpr size_t kMostPieces = 32;
 
 // Along one axis: start, start + step and so on.
 struct Span {

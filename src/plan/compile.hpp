@@ -23,6 +23,7 @@ struct CompileOptions {
   std::function<void(std::string_view name, std::string_view text)> dump;
   // A tactic whose name has all the words of one of these is used only where there is no other.
   std::vector<std::string> disabled_tactics;
+  int64_t workspace_bytes = 0;  // that the activations should fit in; 0 for no limit
 };
 
 struct Prepared {

@@ -98,6 +98,7 @@ Services::~Services() {
 CompileOptions compile_options_of(const EngineOptions& options) {
   CompileOptions result{options.precision, options.fuse, options.tactic_filter};
   result.disabled_tactics = options.disabled_tactics;
+  result.workspace_bytes = options.max_workspace_bytes;
   return result;
 }
 

@@ -13,6 +13,8 @@ namespace {
 
 // A smaller gain is within the noise of measuring.
 constexpr double kLeastGain = 0.98;
+// Kernels with activations this large fill the GPU by themselves, so that overlap buys little for its memory.
+constexpr int64_t kMostBytesForBranches = int64_t{64} << 20;
 
 struct Problem {
   size_t stage;
@@ -191,6 +193,12 @@ Tuning tune(const TuningTask& task, Services& services) {
 
 bool branches_pay(const ProgramPtr& in_line, const ProgramPtr& branched, std::span<const Weight> weights,
                   std::span<const int64_t> symbols, Services& services) {
+  const auto scratch_bytes = [&](const ProgramPtr& program) {
+    BoundProgram binding(program);
+    binding.resize(0, symbols);
+    return binding.scratch_bytes(0);
+  };
+  if (scratch_bytes(branched) - scratch_bytes(in_line) > kMostBytesForBranches) return false;
   const Stopwatch watch;
   const std::lock_guard one_at_a_time(services.turns.tuner);
   const std::vector<double> times = Bench(services, weights, false).race(std::array{in_line, branched}, symbols);

@@ -191,6 +191,7 @@ double estimate_cycles(const PatchTactic& tactic, const Product& product, const 
   constexpr double kMemoryLatency = 650;
   constexpr double kL2BytesPerCycle = 44;
   constexpr double kSharedBytesPerCycle = 128;
+  constexpr double kStageStart = 550;  // no fragments are loaded ahead across its barrier
   const Target& target = context.target();
   const auto blocks = static_cast<double>(
       context.typical(kiln::product(patch_grid(product, tactic.height(), kWidth, tactic.filters()))));
@@ -209,9 +210,9 @@ double estimate_cycles(const PatchTactic& tactic, const Product& product, const 
   const double patch_trip = 1.1 * kMemoryLatency + tactic.patch_bytes() / kL2BytesPerCycle;
   const double fixed =
       patch_trip + 400 + tactic.accumulators() * 6.0 + tactic.height() * kWidth * tactic.filters() / 16.0;
-  const double alone = fixed + slices * across * std::max(busy + 250, 1.1 * kMemoryLatency) +
+  const double alone = fixed + slices * across * std::max(busy + kStageStart, 1.1 * kMemoryLatency) +
                        (tactic.patches == 1 ? (slices - 1) * patch_trip : 0);
-  const double together = per_processor * (slices * across * (busy + 50) + fixed / 4) + fixed * 3 / 4;
+  const double together = per_processor * (slices * across * (busy + kStageStart) + fixed / 4) + fixed * 3 / 4;
   const double waves = std::ceil(per_processor / tactic.resident_blocks(target)) * alone;
   return std::max(waves, together) + 0.1 * std::min(waves, together);
 }
