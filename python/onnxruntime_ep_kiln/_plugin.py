@@ -69,7 +69,14 @@ def raise_if(failed: bool) -> None:
 def offered_devices(virtual: bool) -> list[onnxruntime.OrtEpDevice]:
     import onnxruntime
 
+    def listed() -> list[onnxruntime.OrtEpDevice]:
+        devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == get_ep_name()]
+        return [device for device in devices if ("is_virtual" in device.ep_metadata) == virtual]
+
     with _registration_lock:
+        # Before it refuses a second registration, ONNX Runtime makes a factory that it never releases.
+        if devices := listed():
+            return devices
         try:
             name = get_ep_name() + (".virtual" if virtual else "")
             onnxruntime.register_execution_provider_library(name, get_library_path())
@@ -77,8 +84,7 @@ def offered_devices(virtual: bool) -> list[onnxruntime.OrtEpDevice]:
             # A library that offers no device is listed nowhere, so only this error shows that it is registered.
             if "library is already registered" not in str(error):
                 raise
-    devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == get_ep_name()]
-    return [device for device in devices if ("is_virtual" in device.ep_metadata) == virtual]
+        return listed()
 
 
 def choose_device(device_id: str | None) -> onnxruntime.OrtEpDevice:

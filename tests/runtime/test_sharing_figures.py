@@ -178,51 +178,6 @@ def test_a_soak_of_16_threads_and_mixed_shapes():
     assert host < 8 and device < 8
 
 
-def heap_gained_by_the_driver_alone(repeats):
-    """Bytes for each object of a kind that a session makes and destroys, with no code of Kiln's involved."""
-    ptx = b".version 7.0\n.target sm_75\n.address_size 64\n.visible .entry k() { ret; }\n"
-    made, image, size = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_size_t()
-    out, context = ctypes.byref(made), ctypes.c_void_p(cuda.current_context())
-
-    def link():
-        cuda.call("cuLinkCreate_v2", 0, None, None, out)
-        cuda.call("cuLinkAddData_v2", made, 1, ptx, ctypes.c_size_t(len(ptx) + 1), b"k", 0, None, None)
-        cuda.call("cuLinkComplete", made, ctypes.byref(image), ctypes.byref(size))
-        linked = ctypes.string_at(image, size.value)
-        cuda.call("cuLinkDestroy", made)
-        return linked
-
-    def pool():
-        memory = ctypes.c_void_p()
-        cuda.call("cuMemPoolCreate", out, (ctypes.c_int * 32)(1, 0, 1, 0))
-        cuda.call("cuMemAllocFromPoolAsync", ctypes.byref(memory), ctypes.c_size_t(4096), made, None)
-        cuda.synchronize(None)
-        cuda.call("cuMemFree_v2", memory)
-        cuda.call("cuMemPoolDestroy", made)
-
-    def thread():
-        with ThreadPoolExecutor(1) as one:
-            one.submit(lambda: (cuda.call("cuCtxPushCurrent_v2", context), cuda.synchronize(None))).result()
-
-    cubin = link()
-    kinds = {
-        "link": link,
-        "pool": pool,
-        "thread": thread,
-        "module": lambda: (cuda.call("cuModuleLoadData", out, cubin), cuda.call("cuModuleUnload", made)),
-        "stream": lambda: (cuda.call("cuStreamCreate", out, 1), cuda.call("cuStreamDestroy_v2", made)),
-        "graph": lambda: (cuda.call("cuGraphCreate", out, 0), cuda.call("cuGraphDestroy", made)),
-    }
-    gains = {}
-    for kind, once in kinds.items():
-        once()
-        before = memory_in_use()[0]
-        for _ in range(repeats):
-            once()
-        gains[kind] = int(memory_in_use()[0] - before) // repeats
-    return gains
-
-
 @linux_only
 def test_200_rounds_of_sessions(streams):
     rounds, x = 10 if is_simulated() else 200, random([5, 16])
@@ -243,7 +198,6 @@ def test_200_rounds_of_sessions(streams):
         samples.append(memory_in_use())
     host, device = ((samples[1:] - samples[0]) / MIB).T
     print(f"\n{rounds} rounds; MiB gained after each quarter: host {host.round(2)}, device {device.round(2)}")
-    print("bytes that the driver alone gains for each:", heap_gained_by_the_driver_alone(rounds // 5))
     assert host[-1] < 2 and device[-1] <= 0
 
 
