@@ -25,6 +25,12 @@ def test_registering_twice_gives_the_same_devices():
     assert kiln.unavailable_reason() is None
 
 
+def test_a_session_does_not_register_again_which_would_leak_a_factory(monkeypatch):
+    kiln.register()
+    monkeypatch.setattr(ort, "register_execution_provider_library", lambda *_: pytest.fail("registered again"))
+    assert kiln.create_session(NEGATE).get_providers()[0] == kiln.get_ep_name()
+
+
 def test_a_session_takes_a_path_and_options_that_are_not_text(tmp_path):
     (tmp_path / "model.onnx").write_bytes(NEGATE)
     session = kiln.create_session(tmp_path / "model.onnx", {"device_id": 0, "enable_cuda_graph": False})
