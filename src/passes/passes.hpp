@@ -72,8 +72,8 @@ Recipes hoist_constants(Graph& graph);
 
 void substitute_symbols(Graph& graph, std::span<const std::optional<Dim>> symbols);
 
-// Computes a very large image in bands, where that takes much less memory and little more time, or where the
-// activations might not fit a workspace of that size (0 for any).
+// Computes a very large image in bands, so that the activations fit the workspace. With none given (0), it does so only
+// where that takes much less memory and little more time.
 void split_into_bands(Graph& graph, const Target& target, int64_t workspace_bytes);
 
 // Gives strides to each value that lacks them: what its readers need, or else the order of what it is made from.

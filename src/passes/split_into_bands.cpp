@@ -235,17 +235,13 @@ int64_t largest_image_bytes(const Graph& graph) {
 }  // namespace
 
 void split_into_bands(Graph& graph, const Target& target, int64_t workspace_bytes) {
-  // A layer's input and output, a shortcut around it, and their halos.
-  const int64_t allowed = std::max<int64_t>(workspace_bytes / 4, 1);
-  const int64_t largest = largest_image_bytes(graph);
-  const bool must_split = workspace_bytes > 0 && largest > allowed;
-  if ((!must_split && largest <= kLargestActivationBytes) || graph.outputs.size() != 1 ||
-      !graph.producer(graph.outputs[0]) ||
+  // A workspace must hold a layer's input and output, a shortcut around it, and their halos.
+  const int64_t limit = workspace_bytes > 0 ? std::max<int64_t>(workspace_bytes / 4, 1) : kLargestActivationBytes;
+  if (largest_image_bytes(graph) <= limit || graph.outputs.size() != 1 || !graph.producer(graph.outputs[0]) ||
       !std::ranges::all_of(graph.nodes, [&](const Node& node) { return can_be_banded(graph, node); })) {
     return;
   }
-  const std::optional<Split> chosen = must_split ? choose_split(graph, target, allowed, HUGE_VAL)
-                                                 : choose_split(graph, target, kLargestActivationBytes, kMostSlowdown);
+  const std::optional<Split> chosen = choose_split(graph, target, limit, workspace_bytes > 0 ? HUGE_VAL : kMostSlowdown);
   if (!chosen) return;
   const std::vector<Node> nodes = graph.nodes;
   std::vector<ValueId> parts;
