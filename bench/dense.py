@@ -3,11 +3,8 @@
 Each gives one float tensor, so positions are converted on both sides.
 """
 
-import os
 import sys
-import tempfile
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,12 +13,11 @@ from typing import Any
 import numpy as np
 
 from bench import kiln
-from bench.jobs import JobError, Turns, run_job
+from bench.jobs import Turns
 from bench.measure import Array, Result, median_milliseconds, relative_error
 from bench.options import make_parser, parse
-from bench.report import Report
+from bench.single import Prepared, measure
 
-_PYTORCH_TIMEOUT_S = 300
 _random = np.random.default_rng(0)
 Arrays = dict[str, Array]
 
@@ -191,13 +187,13 @@ def _time_pytorch(case: Case, function: Callable[..., Any], inputs: list[Any], e
     return Result.checked(median_milliseconds(run_and_wait), error, case.tolerance)
 
 
-def _prepare(names: list[str], folder: Path, turns: Turns) -> tuple[str, list[kiln.Task], dict[str, Result]]:
-    """Writes each task's files, and times PyTorch. Returns the machine, the tasks and the results."""
+def _prepare(names: list[str], folder: Path, turns: Turns) -> Prepared:
+    """Writes each task's files, and times PyTorch."""
     import torch
 
     from bench import pytorch
 
-    tasks, results = [], {}
+    prepared = Prepared(pytorch.describe_machine())
     for name in names:
         case = CASES[name]()
         task = kiln.Task(name, folder / f"{name}.onnx", folder / f"{name}.npz", case.tolerance)
@@ -206,35 +202,18 @@ def _prepare(names: list[str], folder: Path, turns: Turns) -> tuple[str, list[ki
         expected = pytorch.reference(function, inputs)
         case.save(task.model)
         np.savez(task.data, expected=expected, allow_pickle=False, **case.inputs)
-        tasks.append(task)
+        prepared.tasks.append(task)
         if pytorch.device() == "cuda":
             turns.monopolise()
-            results[name] = _time_pytorch(case, function, inputs, expected)
-    return pytorch.describe_machine(), tasks, results
+            prepared.libraries[name] = _time_pytorch(case, function, inputs, expected)
+    return prepared
 
 
 def main() -> int:
-    options = parse(make_parser("dense", __doc__), CASES)
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
-        try:
-            prepare = partial(_prepare, options.names, Path(folder))
-            machine, tasks, libraries = run_job(prepare, options.results / "libraries.log", _PYTORCH_TIMEOUT_S)
-        except JobError as error:
-            sys.exit(f"PyTorch could not run the operators: {error}")
-        report = Report(options, ["libraries"] if libraries else [])
-        report.machine = machine
-        for name, result in libraries.items():
-            report.add(name, "libraries", result)
-        pending = {
-            (task.name, variant.name): pool.submit(kiln.measure, task, variant, options)
-            for task in tasks
-            for variant in options.variants
-        }
-        for (name, column), future in pending.items():
-            report.add(name, column, future.result())
+    report, prepared = measure(parse(make_parser("dense", __doc__), CASES), _prepare)
 
     def ratio(name: str, result: Result) -> str:
-        peer = libraries[name].milliseconds if libraries else None
+        peer = prepared.libraries[name].milliseconds if prepared.libraries else None
         return f"{result.milliseconds / peer:.2f}x" if peer and result.milliseconds else "-"
 
     return report.finish("vs PyTorch", ratio)

@@ -5,40 +5,33 @@ depthwise batch x side x channels x size [x stride]; attention batch x heads x l
 """
 
 import math
-import os
 import sys
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from bench import kiln
-from bench.jobs import JobError, Turns, run_job
+from bench.jobs import Turns
 from bench.measure import Result
 from bench.operators import OPERATORS
 from bench.options import make_parser, parse
-from bench.report import Report
-
-_PYTORCH_TIMEOUT_S = 300
+from bench.single import Prepared, measure
 
 
-def _task(name: str, folder: Path) -> kiln.Task:
-    return kiln.Task(name, folder / f"{name}.onnx", folder / f"{name}.npz", OPERATORS[name].tolerance)
-
-
-def _prepare(names: list[str], folder: Path, turns: Turns) -> tuple[str, dict[str, int], dict[str, Result]]:
-    """Writes each task's files, and times PyTorch. Returns the machine, the bytes moved and the results."""
+def _prepare(names: list[str], folder: Path, turns: Turns) -> Prepared:
+    """Writes each task's files, and times PyTorch."""
     import torch
 
     from bench import pytorch
 
     torch.seed()
     normal = partial(torch.randn, device=pytorch.device(), dtype=torch.float16)
-    traffic, results = {}, {}
+    prepared = Prepared(pytorch.describe_machine())
     for name in names:
-        operator, task = OPERATORS[name], _task(name, folder)
+        operator = OPERATORS[name]
+        task = kiln.Task(name, folder / f"{name}.onnx", folder / f"{name}.npz", operator.tolerance)
+        prepared.tasks.append(task)
         inputs = {key: normal(shape) for key, shape in operator.inputs.items()}
         weights = {key: normal(shape) / math.prod(shape[1:]) ** 0.5 for key, shape in operator.weights.items()}
         laid_out = [w.to(memory_format=torch.channels_last) if w.dim() == 4 else w for w in weights.values()]
@@ -46,39 +39,22 @@ def _prepare(names: list[str], folder: Path, turns: Turns) -> tuple[str, dict[st
         expected = pytorch.reference(function, arguments)
         operator.save(task.model, {key: tensor.cpu().numpy() for key, tensor in weights.items()}, expected.shape)
         np.savez(task.data, expected=expected, **{key: tensor.cpu().numpy() for key, tensor in inputs.items()})
-        traffic[name] = 2 * (expected.size + sum(tensor.numel() for tensor in arguments))
+        prepared.bytes_moved[name] = 2 * (expected.size + sum(tensor.numel() for tensor in arguments))
         if pytorch.device() == "cuda":
             turns.monopolise()
-            results[name] = pytorch.Replay(function, arguments).measure(expected, operator.tolerance)
-    return pytorch.describe_machine(), traffic, results
+            prepared.libraries[name] = pytorch.Replay(function, arguments).measure(expected, operator.tolerance)
+    return prepared
 
 
 def main() -> int:
-    options = parse(make_parser("kernels", __doc__), OPERATORS)
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
-        try:
-            prepare = partial(_prepare, options.names, Path(folder))
-            machine, traffic, libraries = run_job(prepare, options.results / "libraries.log", _PYTORCH_TIMEOUT_S)
-        except JobError as error:
-            sys.exit(f"PyTorch could not run the operators: {error}")
-        report = Report(options, ["libraries"] if libraries else [])
-        report.machine = machine
-        for name, result in libraries.items():
-            report.add(name, "libraries", result)
-        pending = {
-            (name, variant.name): pool.submit(kiln.measure, _task(name, Path(folder)), variant, options)
-            for name in options.names
-            for variant in options.variants
-        }
-        for (name, column), future in pending.items():
-            report.add(name, column, future.result())
+    report, prepared = measure(parse(make_parser("kernels", __doc__), OPERATORS), _prepare)
 
     def rate(name: str, result: Result) -> str:
         if result.milliseconds is None:
             return "-"
         if flops := OPERATORS[name].flops:
             return f"{flops / result.milliseconds / 1e9:.1f} TFLOP/s"
-        return f"{traffic[name] / result.milliseconds / 1e6:.0f} GB/s"
+        return f"{prepared.bytes_moved[name] / result.milliseconds / 1e6:.0f} GB/s"
 
     return report.finish("rate", rate)
 
