@@ -241,7 +241,8 @@ void split_into_bands(Graph& graph, const Target& target, int64_t workspace_byte
       !std::ranges::all_of(graph.nodes, [&](const Node& node) { return can_be_banded(graph, node); })) {
     return;
   }
-  const std::optional<Split> chosen = choose_split(graph, target, limit, workspace_bytes > 0 ? HUGE_VAL : kMostSlowdown);
+  const std::optional<Split> chosen =
+      choose_split(graph, target, limit, workspace_bytes > 0 ? HUGE_VAL : kMostSlowdown);
   if (!chosen) return;
   const std::vector<Node> nodes = graph.nodes;
   std::vector<ValueId> parts;

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <vector>
+
+#include "plan/compile.hpp"
+
+namespace kiln {
+
+// For each weight, a fingerprint of its recipe and that recipe's sources, by which sessions share it.
+std::vector<Fingerprint> weight_keys(const Prepared& prepared, Precision precision, int threads);
+
+}  // namespace kiln
