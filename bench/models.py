@@ -89,10 +89,12 @@ def _measure_peer(name: str, peer: str, turns: Turns) -> Result:
         model.to(memory_format=torch.channels_last)
     if sample.dim() == 4:
         sample = sample.contiguous(memory_format=torch.channels_last)
+    torch.cuda.empty_cache()  # Dozens of jobs share the GPU.
     start = time.perf_counter()
     mode = "max-autotune-no-cudagraphs" if peer == "autotuned" else None
     replay = pytorch.Replay(model if peer == "libraries" else torch.compile(model, mode=mode), [sample])
     startup_s = time.perf_counter() - start
+    torch.cuda.empty_cache()
     turns.monopolise()
     result = replay.measure(expected, tolerance)
     result.startup_s = startup_s
@@ -188,7 +190,7 @@ def run_peer(name: str, peer: str, options: argparse.Namespace, report: Report) 
     workers = (4 if peer == "autotuned" else 2) * (os.cpu_count() or 1) // len(options.names)
     environment = {"TORCHINDUCTOR_COMPILE_THREADS": str(max(2, workers))}
     try:
-        result = run_job(partial(_measure_peer, name, peer), log, _PYTORCH_TIMEOUT_S, environment)
+        result = run_job(partial(_measure_peer, name, peer), log, options.peer_timeout, environment)
     except JobError as error:
         result = Result(failure=str(error))
     report.add(name, peer, result)
@@ -225,6 +227,9 @@ def main() -> int:
         default=[],
         metavar=",".join(PEERS),
         help="also time eager PyTorch (cuBLAS and cuDNN), Inductor, or its max-autotune mode, each as a CUDA graph",
+    )
+    parser.add_argument(
+        "--peer-timeout", type=int, default=_PYTORCH_TIMEOUT_S, metavar="S", help="for a peer to compile one model"
     )
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--export-only", action="store_true", help="stop after exporting")

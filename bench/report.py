@@ -3,6 +3,7 @@
 import argparse
 import json
 import statistics
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -43,6 +44,7 @@ class Report:
         self._variants = [variant.name for variant in options.variants]
         self._columns = [*self._variants, *peers]
         self._results: dict[str, dict[str, Result]] = {name: {} for name in options.names}
+        self._lock = threading.Lock()
         self._start = time.perf_counter()
         self.machine = "unknown machine"
 
@@ -50,7 +52,12 @@ class Report:
         print(f"[{time.perf_counter() - self._start:3.0f} s] {text}\n", end="", flush=True)
 
     def add(self, name: str, column: str, result: Result) -> None:
-        self._results[name][column] = result
+        """The JSON file is written anew, so that it has what was measured even if the run is cut short."""
+        with self._lock:
+            self._results[name][column] = result
+            if self._options.json:
+                cells = {name: {key: asdict(cell) for key, cell in row.items()} for name, row in self._results.items()}
+                self._options.json.write_text(json.dumps({"machine": self.machine, "results": cells}, indent=1))
 
     def fail(self, name: str, failure: str) -> None:
         for variant in self._variants:
@@ -58,9 +65,6 @@ class Report:
 
     def finish(self, note_heading: str, note: Callable[[str, Result], str]) -> int:
         """Prints everything, the main table last, and returns the exit status. `note` fills a third column."""
-        if self._options.json:
-            results = {name: {key: asdict(cell) for key, cell in row.items()} for name, row in self._results.items()}
-            self._options.json.write_text(json.dumps({"machine": self.machine, "results": results}, indent=1))
         if self._options.profile:
             self._print_profiles()
         for name, row in self._results.items():
