@@ -11,10 +11,14 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+# Kiln loads the simulated driver only from its own folder, and Windows finds DLLs beside the program.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
+set(CMAKE_MSVC_RUNTIME_LIBRARY "MultiThreaded$<$<CONFIG:Debug>:Debug>")
 
 find_package(Threads REQUIRED)
 include(cmake/headers.cmake)
 include(cmake/compile_options.cmake)
+include(cmake/version_resource.cmake)
 
 add_subdirectory(src)
 add_subdirectory(sim)
@@ -24,6 +28,7 @@ include(cmake/package.cmake)
 
 if(KILN_BUILD_TESTS)
   enable_testing()
+  add_subdirectory(tests/programs)
   add_subdirectory(tests/unit)
   add_subdirectory(samples)
 endif()

@@ -2,15 +2,18 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(kiln_command ${sources})
 target_link_libraries(kiln_command PRIVATE kiln::kiln kiln_core)
-if(NOT MSVC)
+kiln_add_version_resource(kiln_command kiln.exe "Kiln command")
+if(MINGW)
+  target_link_options(kiln_command PRIVATE -municode)
+elseif(NOT MSVC)
   target_link_options(kiln_command PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections)
 endif()
 
 include(GNUInstallDirs)
 cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR BASE_DIRECTORY ${CMAKE_INSTALL_FULL_BINDIR} OUTPUT_VARIABLE to_library)
+# CMake would pad a separate search path for the build folder with empty entries, which mean the working directory.
 set_target_properties(kiln_command PROPERTIES
   OUTPUT_NAME kiln
-  RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}
-  BUILD_RPATH_USE_ORIGIN ON
+  BUILD_WITH_INSTALL_RPATH ON
   INSTALL_RPATH "$ORIGIN;$ORIGIN/${to_library}")
 install(TARGETS kiln_command)

@@ -11,6 +11,7 @@
 #include "base/files.hpp"
 #include "base/platform.hpp"
 #include "base/stopwatch.hpp"
+#include "terminal.hpp"
 
 namespace kiln::cli {
 namespace {
@@ -18,16 +19,11 @@ namespace {
 std::atomic<bool> is_verbose;
 std::mutex console;
 
-void write(std::FILE* stream, std::string_view text) {
-  std::fwrite(text.data(), 1, text.size(), stream);
-  std::fflush(stream);
-}
-
 }  // namespace
 
 void set_verbose(bool verbose) { is_verbose = verbose; }
 
-void print(std::string_view text) { write(stdout, text); }
+void print(std::string_view text) { write_text(stdout, text); }
 
 void say(Level level, std::string_view message) {
   if (level == Level::Verbose && !is_verbose) return;
@@ -35,8 +31,8 @@ void say(Level level, std::string_view message) {
   const std::time_t now = std::time(nullptr);
   std::array<char, 32> time{};
   std::strftime(time.data(), time.size(), "%m/%d/%Y-%H:%M:%S", std::localtime(&now));
-  write(level == Level::Info ? stdout : stderr,
-        format("[{}] [{}] {}\n", time.data(), static_cast<char>(level), message));
+  write_text(level == Level::Info ? stdout : stderr,
+             format("[{}] [{}] {}\n", time.data(), static_cast<char>(level), message));
 }
 
 Progress::Progress(std::string work)
@@ -46,7 +42,7 @@ Progress::Progress(std::string work)
         std::condition_variable_any woken;
         std::unique_lock lock(mutex);
         while (!woken.wait_for(lock, stop, std::chrono::seconds(2), [&] { return stop.stop_requested(); }))
-          write(stderr, format("{} ... {:.0f} s\n", work, watch.milliseconds() / 1000));
+          write_text(stderr, format("{} ... {:.0f} s\n", work, watch.milliseconds() / 1000));
       }) {}
 
 std::string mebibytes(int64_t bytes) { return format("{:.3f} MiB", static_cast<double>(bytes) / (1 << 20)); }

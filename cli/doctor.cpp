@@ -12,8 +12,9 @@ namespace {
 void describe_machine() {
   print(text_of(kiln_report));
   print(format("Library: {}\n", kiln_library_path()));
-  for (const char* name : {"CUDA_VISIBLE_DEVICES", "KILN_SIMULATE", "KILN_CACHE_DIR", "KILN_DISABLED_TACTICS",
-                           "KILN_NO_CUDA_GRAPHS", "KILN_NO_DEPENDENT_LAUNCH", "KILN_REPORT"}) {
+  for (const char* name :
+       {"CUDA_VISIBLE_DEVICES", "KILN_SIMULATE", "KILN_CACHE_DIR", "KILN_DISABLED_TACTICS", "KILN_NO_CUDA_GRAPHS",
+        "KILN_NO_DEPENDENT_LAUNCH", "KILN_REPORT", "KILN_REQUIRE_SIGNED_DRIVER"}) {
     if (const std::string value = environment_variable(name); !value.empty())
       print(format("Environment: {}={}\n", name, value));
   }
@@ -24,9 +25,11 @@ std::string describe_cache() {
   if (folder.empty())
     fail(ErrorKind::InvalidArgument, "there is no folder for it, so every start compiles; set KILN_CACHE_DIR");
   const std::string probe = path_in(folder, format("doctor-{}", process_id()));
-  if (!write_file_atomically(probe, "")) {
-    fail(ErrorKind::InvalidArgument,
-         "{} cannot be written, so every start compiles; set KILN_CACHE_DIR to another folder", folder);
+  std::string problem = prepare_private_folder(folder);
+  if (problem.empty() && !write_private_file(probe, "")) problem = "cannot be written";
+  if (!problem.empty()) {
+    fail(ErrorKind::InvalidArgument, "{} {}, so every start compiles; set KILN_CACHE_DIR to another folder", folder,
+         problem);
   }
   remove_file(probe);
   int64_t bytes = 0;

@@ -3,10 +3,14 @@
 #include <algorithm>
 #include <cstdio>
 #include <span>
+#include <sstream>
 
+#include "base/files.hpp"
+#include "base/platform.hpp"
 #include "base/spelling.hpp"
 #include "commands.hpp"
 #include "console.hpp"
+#include "terminal.hpp"
 
 namespace kiln::cli {
 namespace {
@@ -98,8 +102,9 @@ void add_running(CLI::App& app, Arguments& a) {
 }
 
 void add_onnxruntime(CLI::App& app, Arguments& a) {
-  app.add_option("--onnxruntime", a.onnxruntime, "ONNX Runtime's library, if the system's is not to be used")
-      ->envname("KILN_ONNXRUNTIME");
+  a.onnxruntime = environment_variable("KILN_ONNXRUNTIME");
+  app.add_option("--onnxruntime", a.onnxruntime,
+                 "ONNX Runtime's library, if the system's is not to be used (KILN_ONNXRUNTIME)");
 }
 
 struct Command {
@@ -160,7 +165,6 @@ std::string complaint_about(const std::string& word, const CLI::App& app) {
 
 int run(int count, char** words) {
   CLI::App app;
-  words = app.ensure_utf8(words);
   const auto* named = std::ranges::find(kCommands, std::string_view(count > 1 ? words[1] : ""), &Command::name);
   const Command& command = named == std::end(kCommands) ? kCommands[0] : *named;
   const int skipped = command.name.empty() ? 0 : 1;
@@ -180,14 +184,17 @@ int run(int count, char** words) {
     app.parse(count - skipped, words + skipped);
     if (const auto extra = app.remaining(); !extra.empty()) throw CLI::ValidationError(complaint_about(extra[0], app));
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 && count > 1 ? 0 : kUsageError;
+    std::ostringstream text;
+    const bool was_asked_for = app.exit(error, text, text) == 0;
+    write_text(was_asked_for ? stdout : stderr, text.str());
+    return was_asked_for && count > 1 ? 0 : kUsageError;
   }
 
   bool passed = false;
   try {
     set_verbose(arguments.verbose);
     for (const std::string& library : arguments.custom_op_libraries)
-      check(kiln_load_custom_op_library(library.c_str()));
+      check(kiln_load_custom_op_library(absolute_path(library).c_str()));
     passed = command.run(arguments);
   } catch (const std::exception& error) {
     say(Level::Error, error.what());
@@ -199,14 +206,25 @@ int run(int count, char** words) {
   return passed ? 0 : 1;
 }
 
-}  // namespace
-}  // namespace kiln::cli
-
-int main(int argc, char** argv) {
+template <typename Letter>
+int start(int count, Letter** system_words) {
   try {
-    return kiln::cli::run(argc, argv);
+    std::vector<std::string> texts;
+    for (const Letter* word : std::span(system_words, count)) texts.push_back(from_system_text(word));
+    std::vector<char*> words;
+    for (std::string& text : texts) words.push_back(text.data());
+    return run(count, words.data());
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
+    write_text(stderr, kiln::format("{}\n", error.what()));
     return 1;
   }
 }
+
+}  // namespace
+}  // namespace kiln::cli
+
+#ifdef _WIN32
+int wmain(int argc, wchar_t** argv) { return kiln::cli::start(argc, argv); }
+#else
+int main(int argc, char** argv) { return kiln::cli::start(argc, argv); }
+#endif

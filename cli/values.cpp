@@ -5,6 +5,8 @@
 #include <charconv>
 #include <cmath>
 
+#include "base/files.hpp"
+
 namespace kiln::cli {
 namespace {
 
@@ -41,6 +43,18 @@ std::optional<std::pair<std::string, std::string>> divide(std::string_view item,
       return std::pair(name, unquoted(item.substr(colon + 1)));
   }
   return std::nullopt;
+}
+
+// The library takes only absolute paths, but someone who types a command means the working directory.
+std::string absolute_paths(std::string_view list) {
+  std::string paths;
+  if (list.starts_with('[') && list.ends_with(']')) list = list.substr(1, list.size() - 2);
+  while (!list.empty()) {
+    const std::string_view item = list.substr(0, list.find(';'));
+    list.remove_prefix(std::min(item.size() + 1, list.size()));
+    if (const std::string path = unquoted(item); !path.empty()) paths += absolute_path(path) + ";";
+  }
+  return paths;
 }
 
 Sizes read_sizes(std::string_view flag, const std::string& text) {
@@ -165,7 +179,8 @@ Pairs options_of(const Arguments& a) {
   for (const std::string& option : a.options) {
     const size_t equals = option.find('=');
     if (equals == std::string::npos) fail(ErrorKind::InvalidArgument, "--option: '{}' is not KEY=VALUE", option);
-    options.emplace_back(option.substr(0, equals), option.substr(equals + 1));
+    auto& [key, value] = options.emplace_back(option.substr(0, equals), option.substr(equals + 1));
+    if (key == "kiln_custom_op_library") value = absolute_paths(value);
   }
   return options;
 }

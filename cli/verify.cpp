@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
-#include <filesystem>
 #include <protozero/pbf_writer.hpp>
 
 #include "base/bytes.hpp"
@@ -22,8 +21,6 @@ constexpr uint32_t kOldestApi = 24;
 constexpr const char* kProvider = "KilnExecutionProvider";
 
 using Tensors = std::map<std::string, HostTensor>;
-
-std::filesystem::path native(const std::string& path) { return std::u8string(path.begin(), path.end()); }
 
 // Fields that follow a protocol buffer are merged into it, so this adds outputs to the model's graph.
 std::string more_outputs(const std::vector<std::string>& names) {
@@ -95,7 +92,7 @@ class Verifier {
         if (name) values_.push_back({name, node});
       }
     }
-    environment_.RegisterExecutionProviderLibrary(kProvider, native(kiln_library_path()).native());
+    environment_.RegisterExecutionProviderLibrary(kProvider, system_path(kiln_library_path()));
   }
 
   bool outputs_agree() {
@@ -166,12 +163,12 @@ class Verifier {
 
   Ort::Session open(Ort::SessionOptions& options, std::vector<std::string> shown) {
     std::erase_if(shown, [&](const std::string& name) { return std::ranges::count(outputs_, name) > 0; });
-    if (shown.empty()) return {environment_, native(arguments_.onnx).c_str(), options};
+    if (shown.empty()) return {environment_, system_path(arguments_.onnx).c_str(), options};
     // ONNX Runtime would not follow the links of a Hugging Face cache for a model in memory, so it gets the files too.
     const Bytes source = Bytes::of_file(arguments_.onnx);
     read_onnx(source, [&](const std::string& location) {
       const Bytes& file = external_files_.emplace_back(*files_beside(arguments_.onnx)(location));
-      options.AddExternalInitializersFromFilesInMemory({native(location).native()},
+      options.AddExternalInitializersFromFilesInMemory({to_system_text(location)},
                                                        {const_cast<char*>(file.view().data())}, {file.size});
       return file;
     });

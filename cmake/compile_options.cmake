@@ -1,11 +1,17 @@
 add_library(kiln_compile_options INTERFACE)
 if(MSVC)
-  target_compile_options(kiln_compile_options INTERFACE /W4 /utf-8)
+  target_compile_options(kiln_compile_options INTERFACE
+    "$<$<COMPILE_LANGUAGE:CXX>:/W3;/utf-8;/bigobj;/permissive-;/Zc:preprocessor;/Zc:__cplusplus;/Zc:inline>")
+  target_compile_definitions(kiln_compile_options INTERFACE NOMINMAX _CRT_SECURE_NO_WARNINGS _CRT_NONSTDC_NO_WARNINGS)
 else()
   # The hot code is on the GPU; -O3 would only make the library larger and the build slower.
   string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+  # MinGW's linker keeps every function that has unwind tables, so a section for each would gain nothing.
+  if(NOT MINGW)
+    set(sections -ffunction-sections -fdata-sections)
+  endif()
   target_compile_options(kiln_compile_options INTERFACE
-    -Wall -Wextra -Wno-missing-field-initializers -ffunction-sections -fdata-sections -ffp-contract=off)
+    "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;${sections};-ffp-contract=off>")
 endif()
 
 set(KILN_SANITIZE "" CACHE STRING "Sanitizers for Kiln and its unit tests, such as thread or address,undefined")

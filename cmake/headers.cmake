@@ -17,10 +17,17 @@ elseif(NOT EXISTS ${headers_prefix}/include/onnxruntime/core/session/onnxruntime
   message(FATAL_ERROR "KILN_HEADERS_DIR is '${headers_prefix}', which has no ONNX Runtime headers under include/.")
 endif()
 
-find_path(KILN_PROTOZERO_DIR protozero/pbf_reader.hpp HINTS ${headers_prefix}/include)
+find_path(KILN_PROTOZERO_DIR protozero/pbf_reader.hpp HINTS ${headers_prefix}/include PATHS /usr/include)
 if(NOT KILN_PROTOZERO_DIR)
   message(FATAL_ERROR "protozero's headers are missing. Install libprotozero-dev (Debian, Ubuntu), protozero-devel "
     "(Fedora) or protozero (vcpkg, Conan), or set KILN_PROTOZERO_DIR to the include folder of a checkout.")
+endif()
+
+# The folder may be /usr/include, whose other headers are not for the target.
+set(protozero_folder ${KILN_PROTOZERO_DIR})
+if(CMAKE_CROSSCOMPILING AND NOT KILN_PROTOZERO_DIR STREQUAL "${headers_prefix}/include")
+  set(protozero_folder ${PROJECT_BINARY_DIR}/include)
+  file(COPY ${KILN_PROTOZERO_DIR}/protozero DESTINATION ${protozero_folder})
 endif()
 
 add_library(kiln_headers INTERFACE)
@@ -28,4 +35,4 @@ target_include_directories(kiln_headers SYSTEM INTERFACE
   ${headers_prefix}/include
   ${headers_prefix}/include/onnxruntime/core/session
   ${headers_prefix}/targets/x86_64-linux/include
-  ${KILN_PROTOZERO_DIR})
+  ${protozero_folder})

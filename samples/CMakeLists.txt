@@ -1,5 +1,4 @@
 # Each sample is a project of its own. Here they are built with Kiln, for the tests to run.
-set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 file(GLOB projects CONFIGURE_DEPENDS */CMakeLists.txt)
 foreach(project IN LISTS projects)

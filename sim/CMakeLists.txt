@@ -9,25 +9,27 @@ file(GLOB isa_sources CONFIGURE_DEPENDS isa/*.cpp)
 add_library(kiln_sim SHARED ${driver_sources} ${other_sources} ${isa_sources})
 target_include_directories(kiln_sim PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(kiln_sim PRIVATE kiln_headers kiln_compile_options Threads::Threads)
-set_target_properties(kiln_sim PROPERTIES
-  RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}
-  WINDOWS_EXPORT_ALL_SYMBOLS ON)
+kiln_add_version_resource(kiln_sim kiln_sim.dll "Kiln's simulated NVIDIA driver")
 if(WIN32)
   set_target_properties(kiln_sim PROPERTIES PREFIX "")
 endif()
 
 if(MSVC)
-  set_target_properties(kiln_sim PROPERTIES MSVC_RUNTIME_LIBRARY "MultiThreaded$<$<CONFIG:Debug>:Debug>")
+  set_target_properties(kiln_sim PROPERTIES WINDOWS_EXPORT_ALL_SYMBOLS ON)
   set(avx2_options /arch:AVX2)
 else()
   # Optimised in every build type, since tests spend their time here. Registers are untyped memory.
-  target_compile_options(kiln_sim PRIVATE -O2 -ftree-vectorize -fno-strict-aliasing -fno-math-errno -fno-trapping-math)
-  target_link_options(kiln_sim PRIVATE -static-libstdc++ -static-libgcc)
-  if(NOT WIN32)
-    target_link_options(kiln_sim PRIVATE LINKER:--gc-sections LINKER:-Bsymbolic LINKER:--no-undefined
-      LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
-  endif()
+  target_compile_options(kiln_sim PRIVATE
+    "$<$<COMPILE_LANGUAGE:CXX>:-O2;-ftree-vectorize;-fno-strict-aliasing;-fno-math-errno;-fno-trapping-math>")
+  target_link_options(kiln_sim PRIVATE -static-libstdc++ -static-libgcc
+    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
   set(avx2_options -mavx2 -mfma -mbmi -mbmi2 -mpopcnt -mf16c)
+  if(MINGW)
+    # GCC spills 32-byte vectors as if Windows aligned the stack for them.
+    list(APPEND avx2_options -Wa,-muse-unaligned-vector-move)
+  else()
+    target_link_options(kiln_sim PRIVATE LINKER:--gc-sections LINKER:-Bsymbolic LINKER:--no-undefined)
+  endif()
 endif()
 
 if(KILN_SIM_AVX2 AND CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")

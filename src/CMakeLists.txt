@@ -1,6 +1,11 @@
 # Everything but the ONNX Runtime plugin and the C API, so that unit tests can link it.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER core_sources EXCLUDE REGEX "/src/(provider|api)/")
+if(WIN32)
+  list(FILTER core_sources EXCLUDE REGEX "/src/base/linux/")
+else()
+  list(FILTER core_sources EXCLUDE REGEX "/src/base/windows/")
+endif()
 
 add_library(kiln_core STATIC ${core_sources})
 target_include_directories(kiln_core PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
@@ -26,12 +31,11 @@ target_include_directories(onnxruntime_providers_kiln INTERFACE $<BUILD_INTERFAC
 target_compile_features(onnxruntime_providers_kiln INTERFACE cxx_std_17)
 set_target_properties(onnxruntime_providers_kiln PROPERTIES EXPORT_NAME kiln)
 add_library(kiln::kiln ALIAS onnxruntime_providers_kiln)
+kiln_add_version_resource(onnxruntime_providers_kiln onnxruntime_providers_kiln.dll
+  "Kiln execution provider for ONNX Runtime")
 if(WIN32)
   set_target_properties(onnxruntime_providers_kiln PROPERTIES PREFIX "")
-endif()
-if(MINGW)
-  target_link_options(onnxruntime_providers_kiln PRIVATE -static LINKER:--gc-sections)
-elseif(NOT WIN32)
+else()
   # The library is never unloaded, because the host's threads keep its thread-local objects until they end.
   set(exports ${CMAKE_CURRENT_SOURCE_DIR}/provider/exports.map)
   target_link_options(onnxruntime_providers_kiln PRIVATE -static-libstdc++ -static-libgcc

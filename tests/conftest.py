@@ -73,3 +73,27 @@ def streams():
 def target_sm(request):
     """A value of the option `nv_target_sm` for each family of tensor-core instructions."""
     return request.param
+
+
+@pytest.fixture(scope="session")
+def wine():
+    """The Windows build, as a `System` of support/systems.py."""
+    from support.systems import Wine
+
+    if reason := Wine.why_unavailable():
+        pytest.skip(reason)
+    with Wine.started() as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def linux():
+    from support.systems import Linux
+
+    return Linux()
+
+
+@pytest.fixture(params=["linux", "windows"])
+def system(request):
+    """Each of the two builds."""
+    return request.getfixturevalue({"linux": "linux", "windows": "wine"}[request.param])

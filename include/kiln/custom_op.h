@@ -85,7 +85,7 @@ typedef struct kiln_custom_op {
 KILN_API kiln_status kiln_register_custom_op(const kiln_custom_op* op);
 /* An entry point of the CUDA driver that Kiln uses, by its exported name, such as "cuMemAlloc_v2"; or NULL. */
 KILN_API void* kiln_driver_function(const char* name);
-/* Loads a library, once, and calls its kiln_register_custom_ops. It is never unloaded. */
+/* Loads a library by its absolute path, once, and calls its kiln_register_custom_ops. It is never unloaded. */
 KILN_API kiln_status kiln_load_custom_op_library(const char* path);
 
 typedef struct kiln_custom_op_api {

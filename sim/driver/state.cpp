@@ -34,18 +34,21 @@ u64 locked(Read read) {
   return read();
 }
 
+// What a thread owns is kept under this number and is not thread-local itself: static destructors run after the
+// thread's and may call the driver, and MinGW frees a thread_local before it calls its destructor.
+u64 thread_number() {
+  static u64 threads = 0;
+  thread_local const u64 thread = ++threads;
+  return thread;
+}
+
 }  // namespace
 
 Driver& driver() { return immortal<Driver>(); }
 
 std::mutex& driver_mutex() { return immortal<std::mutex>(); }
 
-std::vector<u64>& context_stack() {
-  // The stack is not thread-local itself, because static destructors run after the thread's, and may push a context.
-  static u64 threads = 0;
-  thread_local const u64 thread = ++threads;
-  return driver().context_stacks[thread];
-}
+std::vector<u64>& context_stack() { return driver().context_stacks[thread_number()]; }
 
 bool& in_host_function() {
   thread_local bool inside = false;
@@ -145,8 +148,8 @@ void kiln_sim_clear_faults() {
 }
 
 const char* kiln_sim_last_fault() {
-  thread_local std::string copy;
   const std::lock_guard lock(driver_mutex());
+  std::string& copy = immortal<std::map<u64, std::string>>()[thread_number()];
   copy = driver().last_fault;
   return copy.c_str();
 }

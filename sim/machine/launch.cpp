@@ -4,6 +4,9 @@
 #include <mutex>
 #include <system_error>
 #include <thread>
+#ifdef __MINGW32__
+#include <xmmintrin.h>
+#endif
 
 #include "sim/machine/warp.hpp"
 
@@ -23,6 +26,9 @@ class DefaultFloatMode {
   DefaultFloatMode() {
     std::fegetenv(&saved_);
     std::fesetenv(FE_DFL_ENV);
+#ifdef __MINGW32__
+    _mm_setcsr(_MM_MASK_MASK);  // Its default environment is only that of the x87.
+#endif
   }
   DefaultFloatMode(const DefaultFloatMode&) = delete;
   DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;

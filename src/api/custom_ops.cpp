@@ -9,6 +9,7 @@
 
 #include "api/boundary.hpp"
 #include "api/option_value.hpp"
+#include "base/files.hpp"
 #include "base/platform.hpp"
 #include "ops/context.hpp"
 #include "ops/table.hpp"
@@ -335,9 +336,14 @@ std::vector<const CustomOperator*> custom_operators() {
 void load_custom_op_library(const std::string& path) {
   static constexpr kiln_custom_op_api kApi{sizeof kApi, kiln_register_custom_op, kiln_driver_function};
   const std::lock_guard lock(registry().loading);
+  if (!is_absolute_path(path)) {
+    fail(ErrorKind::InvalidArgument,
+         "a library of custom operators needs an absolute path, since anyone may have put a '{}' in the working "
+         "directory",
+         path);
+  }
   std::string reason;
-  // A bare name would be looked for among the system's libraries.
-  void* const library = open_library(path.find_first_of("/\\") == std::string::npos ? "./" + path : path, reason);
+  void* const library = open_library(path, reason);
   if (!library) fail(ErrorKind::InvalidArgument, "the library of custom operators cannot be loaded: {}", reason);
   if (registry().libraries.contains(library)) return;
   const auto enter =

@@ -8,6 +8,7 @@
 #include "api/boundary.hpp"
 #include "api/live_engines.hpp"
 #include "api/rotary_offset.hpp"
+#include "base/lifetime.hpp"
 #include "runtime/memory_cache.hpp"
 #include "runtime/prepared_runs.hpp"
 
@@ -338,7 +339,7 @@ kiln_status kiln_context_create(kiln_engine* engine, const kiln_config* config, 
   });
 }
 
-void kiln_context_destroy(kiln_context* context) { delete context; }
+void kiln_context_destroy(kiln_context* context) { destroy(context); }
 
 kiln_status kiln_context_set_input_shape(kiln_context* context, const char* name, const kiln_dims* dims) {
   return status_of([&] { KILN_ARGUMENT(context).set_input_shape(&KILN_ARGUMENT(name), fixed_shape(dims)); });

@@ -4,6 +4,7 @@
 
 #include "api/boundary.hpp"
 #include "api/execution_context.hpp"
+#include "base/lifetime.hpp"
 #include "cuda/graphics_context.hpp"
 #include "runtime/shared_image.hpp"
 
@@ -95,7 +96,7 @@ kiln_status kiln_graphics_from_cuda(void* cuda_context, int32_t require_cig, kil
   });
 }
 
-void kiln_graphics_destroy(kiln_graphics* graphics) { delete graphics; }
+void kiln_graphics_destroy(kiln_graphics* graphics) { destroy(graphics); }
 
 kiln_status kiln_graphics_describe(const kiln_graphics* graphics, kiln_graphics_info* info) {
   return status_of([&] {
@@ -126,7 +127,7 @@ kiln_status kiln_memory_import(kiln_graphics* graphics, int32_t kind, intptr_t h
   });
 }
 
-void kiln_memory_destroy(kiln_memory* memory) { delete memory; }
+void kiln_memory_destroy(kiln_memory* memory) { destroy(memory); }
 
 kiln_status kiln_memory_address(kiln_memory* memory, uint64_t offset, uint64_t size, void** address) {
   return status_of([&] { KILN_ARGUMENT(address) = as_pointer(KILN_ARGUMENT(memory).imported->address(offset, size)); });
@@ -153,7 +154,7 @@ kiln_status kiln_image_import(kiln_memory* memory, const kiln_image_description*
   });
 }
 
-void kiln_image_destroy(kiln_image* image) { delete image; }
+void kiln_image_destroy(kiln_image* image) { destroy(image); }
 
 kiln_status kiln_image_to_tensor(kiln_image* image, void* tensor, int64_t capacity, int32_t width, int32_t height,
                                  void* stream) {
@@ -177,7 +178,7 @@ kiln_status kiln_semaphore_import(kiln_graphics* graphics, int32_t kind, intptr_
   });
 }
 
-void kiln_semaphore_destroy(kiln_semaphore* semaphore) { delete semaphore; }
+void kiln_semaphore_destroy(kiln_semaphore* semaphore) { destroy(semaphore); }
 
 kiln_status kiln_semaphore_wait(kiln_semaphore* semaphore, uint64_t value, void* stream) {
   return status_of([&] { KILN_ARGUMENT(semaphore).imported.wait(static_cast<CUstream>(stream), value); });

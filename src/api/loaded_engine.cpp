@@ -6,6 +6,7 @@
 #include "api/building.hpp"
 #include "api/config.hpp"
 #include "api/network.hpp"
+#include "base/lifetime.hpp"
 #include "model/traversal.hpp"
 #include "runtime/memory_cache.hpp"
 
@@ -189,7 +190,7 @@ kiln_status kiln_engine_load_file(const char* path, kiln_engine** engine) {
   });
 }
 
-void kiln_engine_destroy(kiln_engine* engine) { delete engine; }
+void kiln_engine_destroy(kiln_engine* engine) { destroy(engine); }
 
 kiln_status kiln_engine_serialize(const kiln_engine* engine, const kiln_config* config, kiln_buffer** bytes) {
   return status_of([&] { give_buffer(bytes, image_of(KILN_ARGUMENT(engine), or_default(config)).to_string()); });
@@ -274,7 +275,7 @@ kiln_status kiln_refitter_create(kiln_engine* engine, kiln_refitter** refitter) 
   });
 }
 
-void kiln_refitter_destroy(kiln_refitter* refitter) { delete refitter; }
+void kiln_refitter_destroy(kiln_refitter* refitter) { destroy(refitter); }
 
 int32_t kiln_refitter_weight_count(const kiln_refitter* refitter) {
   return refitter ? static_cast<int32_t>(refitter->names.size()) : 0;

@@ -88,7 +88,7 @@ constexpr Option kCompiling[] = {
      "Never use a tactic whose name has all the words of an item, unless a step has no other. The report lists the "
      "names.",
      [](Options& o, Value v) { o.engine.disabled_tactics = v.list(",;"); }},
-    {"kiln_custom_op_library", "paths, separated by `;`", "",
+    {"kiln_custom_op_library", "absolute paths, separated by `;`", "",
      "Libraries of [custom operators](custom-operators.md) to load.",
      [](Options& o, Value v) { o.custom_op_libraries = v.list(";"); }},
     {"nv_multi_rotary_cache_concat_offset", kCount, "`0`",

@@ -14,9 +14,11 @@ struct FileInfo {
   std::string name;  // without its folder
   int64_t bytes = 0;
   int64_t age_seconds = 0;
-  int64_t modified = 0;  // in the file system's own ticks
+  int64_t modified = 0;  // in nanoseconds since 1970
 };
 
+bool is_absolute_path(const std::string& path);
+std::string absolute_path(const std::string& path);
 std::string folder_of(const std::string& path);
 std::string path_in(const std::string& folder, std::string_view name);
 std::string name_in_folder(const std::string& path);
@@ -35,6 +37,13 @@ using ByteSink = std::function<void(std::string_view)>;
 void save_file(const std::string& path, const std::function<void(const ByteSink&)>& produce);
 // Replaces the last `dropped_bytes` of a file by `content`.
 [[nodiscard]] bool replace_end_of_file(const std::string& path, int64_t dropped_bytes, std::string_view content);
+
+// For files whose content will be run. Others can neither read nor change what these make.
+// Makes the folder if need be. Gives what is wrong with it, such as "belongs to another user", or nothing.
+std::string prepare_private_folder(const std::string& folder);
+[[nodiscard]] bool write_private_file(const std::string& path, std::string_view content);  // atomically
+// A file that another user could have written counts as missing.
+std::optional<std::string> read_trusted_file(const std::string& path);
 
 std::optional<FileInfo> file_info(const std::string& path);
 std::vector<FileInfo> list_files(const std::string& folder);

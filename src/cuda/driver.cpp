@@ -3,6 +3,7 @@
 #include "base/error.hpp"
 #include "base/files.hpp"
 #include "base/platform.hpp"
+#include "base/signature.hpp"
 
 // Expands cuda.h's macro first, which gives the name with its version suffix.
 #define KILN_SYMBOL_NAME(name) #name
@@ -31,6 +32,20 @@ std::string library_name(bool simulated) {
   return path_in(folder_of(own_binary_path()), kWindows ? "kiln_sim.dll" : "libkiln_sim.so");
 }
 
+// NVIDIA signs the driver's files, and Microsoft the catalog that lists them.
+void* open_driver(const std::string& name, std::string& reason) {
+  if constexpr (kWindows) {
+    static constexpr std::string_view kSigners[] = {"NVIDIA Corporation",
+                                                    "Microsoft Windows Hardware Compatibility Publisher"};
+    if (switched_on("KILN_REQUIRE_SIGNED_DRIVER")) {
+      void* const library = open_signed_library(name, kSigners, reason);
+      if (!library) reason += "; KILN_REQUIRE_SIGNED_DRIVER is set";
+      return library;
+    }
+  }
+  return open_library(name, reason);
+}
+
 // Gives the first required function that is missing, or null.
 const char* find_functions(Driver& api) {
   const char* missing = nullptr;
@@ -50,7 +65,7 @@ std::string load(Driver& api) {
   keep_own_binary_loaded();
   api.simulated = !environment_variable("KILN_SIMULATE").empty();
   std::string reason;
-  api.library = open_library(library_name(api.simulated), reason);
+  api.library = open_driver(library_name(api.simulated), reason);
   if (!api.library && api.simulated) {
     return format("KILN_SIMULATE is set, but the simulated driver could not be loaded ({}).", reason);
   }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/lifetime.hpp"
+
 namespace kiln::provider {
 namespace {
 
@@ -9,7 +11,7 @@ namespace {
 constexpr int kFailureShift = 48;
 constexpr uint64_t kFailureMark = 0xDEAD;
 
-thread_local std::optional<Error> latest_failure;
+std::optional<Error>& latest_failure() { return per_thread<std::optional<Error>>(); }
 
 bool is_failure_mark(const void* address) { return device_address(address) >> kFailureShift == kFailureMark; }
 
@@ -70,9 +72,9 @@ void* Allocator::allocate(size_t bytes, OrtSyncStream* stream) noexcept {
     if (place_ == Place::Device) queue = source.gpu->find_queue(handle);
     return source.gpu->allocate(*source.arena, size, queue.get());
   } catch (const Error& error) {
-    latest_failure = error;
+    latest_failure() = error;
   } catch (...) {
-    latest_failure.reset();
+    latest_failure().reset();
   }
   ignoring_errors([&] { return_source(source.arena.get()); });
   // On Kiln's own stream the next to see the tensor is Kiln, which can say more than ONNX Runtime would about a null.
@@ -80,7 +82,7 @@ void* Allocator::allocate(size_t bytes, OrtSyncStream* stream) noexcept {
 }
 
 void Allocator::release(void* block) {
-  if (block == nullptr || is_failure_mark(block)) return;
+  if (block == nullptr || is_failure_mark(block) || is_process_ending()) return;
   if (device_ == nullptr) {
     sources_.front().arena->free(block);
     return;
@@ -145,7 +147,7 @@ KeyValues Allocator::statistics() const {
 void require_allocated(const TensorView& tensor) {
   if (tensor.data != nullptr && !is_failure_mark(tensor.data)) return;
   if (std::ranges::find(tensor.shape, 0) != tensor.shape.end()) return;
-  if (const auto failure = std::exchange(latest_failure, std::nullopt)) throw Error(*failure);
+  if (const auto failure = std::exchange(latest_failure(), std::nullopt)) throw Error(*failure);
   fail(ErrorKind::OutOfMemory, "a tensor of shape [{}] has no memory: it is bound to null, or the GPU is out of memory",
        join(tensor.shape));
 }

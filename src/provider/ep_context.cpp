@@ -217,7 +217,7 @@ void EpContexts::write(const OrtGraph* graph, std::span<const PartitionContents>
   if (!embeds && payload_path_.empty()) choose_payload_path(graph);
   EngineFile file;
   if (payload_exists_) {
-    // Read rather than mapped, since Windows cannot replace a file that is mapped.
+    // Read rather than mapped, since Windows would keep the replaced file for as long as the mapping.
     std::optional<std::string> earlier = read_file(payload_path_);
     if (!earlier) fail(ErrorKind::InvalidArgument, "cannot read {}, to which this model is to be added", payload_path_);
     file = read_engine(Bytes::from(std::move(*earlier)));

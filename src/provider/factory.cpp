@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "api/option_value.hpp"
+#include "base/lifetime.hpp"
 #include "kiln/kiln.h"
 #include "provider/allocator.hpp"
 #include "provider/data_transfer.hpp"
@@ -129,7 +130,7 @@ Factory::Factory(std::string name, const OrtLogger* logger)
                  : factory.make_provider(device_of(metadata[0]), read_pairs(config.get()), session_logger);
     });
   };
-  ReleaseEp = [](OrtEpFactory*, OrtEp* provider) noexcept { delete static_cast<ProviderBase*>(provider); };
+  ReleaseEp = [](OrtEpFactory*, OrtEp* provider) noexcept { destroy(static_cast<ProviderBase*>(provider)); };
   ValidateCompiledModelCompatibilityInfo = [](OrtEpFactory* self, const OrtHardwareDevice* const*, size_t,
                                               const char* text, OrtCompiledModelCompatibility* verdict) noexcept {
     return guarded([&] {
@@ -159,7 +160,9 @@ Factory::Factory(std::string name, const OrtLogger* logger)
       *out = new Allocator(info, device, parse_arena_options(read_pairs(options)));
     });
   };
-  ReleaseAllocator = [](OrtEpFactory*, OrtAllocator* allocator) noexcept { delete static_cast<Allocator*>(allocator); };
+  ReleaseAllocator = [](OrtEpFactory*, OrtAllocator* allocator) noexcept {
+    destroy(static_cast<Allocator*>(allocator));
+  };
   CreateDataTransfer = [](OrtEpFactory*, OrtDataTransferImpl** out) noexcept {
     return guarded([&] { *out = make_data_transfer(); });
   };
@@ -295,7 +298,7 @@ extern "C" KILN_API OrtStatus* CreateEpFactories(const char* registered_name, co
 }
 
 extern "C" KILN_API OrtStatus* ReleaseEpFactory(OrtEpFactory* factory) {
-  delete static_cast<kiln::provider::Factory*>(factory);
+  kiln::destroy(static_cast<kiln::provider::Factory*>(factory));
   return nullptr;
 }
 // NOLINTEND(readability-identifier-naming)

@@ -1,9 +1,9 @@
 #include "provider/graph_reader.hpp"
 
 #include <algorithm>
-#include <filesystem>
 
 #include "base/files.hpp"
+#include "base/platform.hpp"
 
 namespace kiln::provider {
 namespace {
@@ -78,11 +78,7 @@ std::vector<std::string> names_of(const ValueInfos& values) {
   return names;
 }
 
-std::string text_of_path(const ORTCHAR_T* path) {
-  if (path == nullptr) return "";
-  const std::u8string text = std::filesystem::path(path).u8string();
-  return {text.begin(), text.end()};
-}
+std::string text_of_path(const ORTCHAR_T* path) { return path != nullptr ? from_system_text(path) : ""; }
 
 }  // namespace
 

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "api/option_value.hpp"
+#include "base/lifetime.hpp"
 #include "cuda/imports.hpp"
 #include "provider/gpu.hpp"
 
@@ -57,7 +58,7 @@ struct TensorOwner : OrtAllocator {
                                  ordinal, OrtDeviceMemoryType_DEFAULT, size_t{0}, OrtDeviceAllocator)) {
     version = host.api_version;
     Alloc = [](OrtAllocator*, size_t) noexcept -> void* { return nullptr; };
-    Free = [](OrtAllocator* self, void*) noexcept { delete static_cast<TensorOwner*>(self); };
+    Free = [](OrtAllocator* self, void*) noexcept { destroy(static_cast<TensorOwner*>(self)); };
     Info = [](const OrtAllocator* self) noexcept -> const OrtMemoryInfo* {
       return static_cast<const TensorOwner*>(self)->info.get();
     };
@@ -85,7 +86,7 @@ Importer::Importer(const OrtEpDevice* offer, const Device& device)
   using Base = OrtExternalResourceImporterImpl;
   static constexpr auto self = [](const Base* base) { return static_cast<const Importer*>(base); };
   ort_version_supported = host.api_version;
-  Release = [](Base* base) noexcept { delete self(base); };
+  Release = [](Base* base) noexcept { destroy(self(base)); };
   CanImportMemory = [](const Base* base, OrtExternalMemoryHandleType type) noexcept {
     const auto kind = kind_of<MemoryHandle>(type);
     return kind && can_import(self(base)->device_, *kind);
@@ -102,8 +103,10 @@ Importer::Importer(const OrtEpDevice* offer, const Device& device)
                        OrtExternalSemaphoreHandle** out) noexcept {
     return guarded([&] { *out = self(base)->import_semaphore(*description); });
   };
-  ReleaseMemory = [](Base*, OrtExternalMemoryHandle* handle) noexcept { delete static_cast<Memory*>(handle); };
-  ReleaseSemaphore = [](Base*, OrtExternalSemaphoreHandle* handle) noexcept { delete static_cast<Semaphore*>(handle); };
+  ReleaseMemory = [](Base*, OrtExternalMemoryHandle* handle) noexcept { destroy(static_cast<Memory*>(handle)); };
+  ReleaseSemaphore = [](Base*, OrtExternalSemaphoreHandle* handle) noexcept {
+    destroy(static_cast<Semaphore*>(handle));
+  };
   CreateTensorFromMemory = [](Base*, const OrtExternalMemoryHandle* handle,
                               const OrtExternalTensorDescriptor* description, OrtValue** out) noexcept {
     return guarded([&] { *out = make_tensor(*static_cast<const Memory*>(handle), *description); });
@@ -124,7 +127,7 @@ OrtExternalMemoryHandle* Importer::import_memory(const OrtExternalMemoryDescript
   auto imported = std::make_shared<ImportedMemory>(
       GpuContext::bind(device_), known_kind<MemoryHandle>(description.handle_type),
       reinterpret_cast<intptr_t>(description.native_handle), description.size_bytes, false);
-  const auto release = [](OrtExternalMemoryHandle* handle) noexcept { delete static_cast<Memory*>(handle); };
+  const auto release = [](OrtExternalMemoryHandle* handle) noexcept { destroy(static_cast<Memory*>(handle)); };
   return new Memory{{host.api_version, offer_, description, release}, std::move(imported)};
 }
 
@@ -132,7 +135,7 @@ OrtExternalSemaphoreHandle* Importer::import_semaphore(const OrtExternalSemaphor
   std::shared_ptr<Gpu> gpu = Gpu::of(GpuContext::bind(device_));
   auto imported = std::make_unique<ImportedSemaphore>(gpu->context(), known_kind<SemaphoreHandle>(description.type),
                                                       reinterpret_cast<intptr_t>(description.native_handle));
-  const auto release = [](OrtExternalSemaphoreHandle* handle) noexcept { delete static_cast<Semaphore*>(handle); };
+  const auto release = [](OrtExternalSemaphoreHandle* handle) noexcept { destroy(static_cast<Semaphore*>(handle)); };
   return new Semaphore{{host.api_version, offer_, description, release}, std::move(gpu), std::move(imported)};
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/lifetime.hpp"
 #include "provider/allocator.hpp"
 #include "provider/graph_reader.hpp"
 #include "provider/sync_stream.hpp"
@@ -19,8 +20,6 @@ struct RunBuffers {
   std::vector<RunInput> inputs;
   std::vector<const void*> addresses;
 };
-
-thread_local RunBuffers run_buffers;
 
 class KernelOutputs : public OutputAllocator {
  public:
@@ -174,8 +173,8 @@ const Partition::Variant& Partition::variant_for(const OrtKernelContext* context
 void Partition::compute(OrtKernelContext* context) {
   const Variant& variant = variant_for(context);
   Engine& engine = *variant.engine;
-  std::vector<RunInput>& inputs = run_buffers.inputs;
-  std::vector<const void*>& addresses = run_buffers.addresses;
+  std::vector<RunInput>& inputs = per_thread<RunBuffers>().inputs;
+  std::vector<const void*>& addresses = per_thread<RunBuffers>().addresses;
   inputs.clear();
   addresses.clear();
   for (const Input& input : variant.inputs) {

@@ -4,6 +4,8 @@
 #include <chrono>
 #include <cmath>
 
+#include "base/lifetime.hpp"
+
 namespace kiln::provider {
 namespace {
 
@@ -55,7 +57,7 @@ class Profiler : public OrtEpProfilerImpl {
   explicit Profiler(const std::shared_ptr<Session>& session) : OrtEpProfilerImpl{}, session_(session) {
     static constexpr auto self = [](OrtEpProfilerImpl* base) { return static_cast<Profiler*>(base); };
     ort_version_supported = host.api_version;
-    Release = [](OrtEpProfilerImpl* base) noexcept { delete self(base); };
+    Release = [](OrtEpProfilerImpl* base) noexcept { destroy(self(base)); };
     StartProfiling = [](OrtEpProfilerImpl* base, int64_t elapsed_ns) noexcept {
       return guarded([&] { self(base)->start(elapsed_ns); });
     };

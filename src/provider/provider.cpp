@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "api/option_value.hpp"
+#include "base/lifetime.hpp"
 #include "provider/allocator.hpp"
 #include "provider/node_kernels.hpp"
 #include "provider/profiler.hpp"
@@ -48,7 +49,7 @@ Provider::Provider(std::string name, const Device& device, const KeyValues& conf
     });
   };
   ReleaseNodeComputeInfos = [](OrtEp*, OrtNodeComputeInfo** partitions, size_t count) noexcept {
-    for (size_t i = 0; i < count; ++i) delete static_cast<Partition*>(partitions[i]);
+    for (size_t i = 0; i < count; ++i) destroy(static_cast<Partition*>(partitions[i]));
   };
   GetKernelRegistry = [](OrtEp* base, const OrtKernelRegistry** out) noexcept {
     return enter(base, [&](Provider& self) { *out = self.kernels_.get(); });

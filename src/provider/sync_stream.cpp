@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <exception>
 
+#include "base/lifetime.hpp"
+
 namespace kiln::provider {
 namespace {
 
@@ -11,7 +13,7 @@ struct ThreadRun {
   std::vector<std::weak_ptr<WorkQueue>> queues;
 };
 
-thread_local ThreadRun thread_run;
+ThreadRun& thread_run() { return per_thread<ThreadRun>(); }
 
 class SyncStream : public OrtSyncStreamImpl {
  public:
@@ -46,7 +48,7 @@ class Notification : public OrtSyncNotificationImpl {
   explicit Notification(SyncStream& stream) : OrtSyncNotificationImpl{}, stream_(stream) {
     static constexpr auto self = [](OrtSyncNotificationImpl* base) { return static_cast<Notification*>(base); };
     ort_version_supported = host.api_version;
-    Release = [](OrtSyncNotificationImpl* base) noexcept { delete self(base); };
+    Release = [](OrtSyncNotificationImpl* base) noexcept { destroy(self(base)); };
     Activate = [](OrtSyncNotificationImpl* base) noexcept { return guarded([&] { self(base)->activate(); }); };
     WaitOnHost = [](OrtSyncNotificationImpl* base) noexcept { return guarded([&] { self(base)->wait(nullptr); }); };
     WaitOnDevice = [](OrtSyncNotificationImpl* base, OrtSyncStream* consumer) noexcept {
@@ -88,7 +90,7 @@ SyncStream::SyncStream(std::shared_ptr<Gpu> gpu, std::shared_ptr<WorkQueue> queu
     : OrtSyncStreamImpl{}, gpu_(std::move(gpu)), queue_(std::move(queue)) {
   static constexpr auto self = [](OrtSyncStreamImpl* base) { return static_cast<SyncStream*>(base); };
   ort_version_supported = host.api_version;
-  Release = [](OrtSyncStreamImpl* base) noexcept { delete self(base); };
+  Release = [](OrtSyncStreamImpl* base) noexcept { destroy(self(base)); };
   GetHandle = [](OrtSyncStreamImpl* base) noexcept -> void* { return self(base)->queue().stream(); };
   CreateNotification = [](OrtSyncStreamImpl* base, OrtSyncNotificationImpl** out) noexcept {
     return guarded([&] { *out = new Notification(*self(base)); });
@@ -111,7 +113,7 @@ NodeStream::NodeStream(Gpu& gpu, CUstream stream) : queue_(gpu.find_queue(stream
     queue_ = std::make_shared<WorkQueue>(gpu.context(), stream != nullptr ? stream : CU_STREAM_PER_THREAD);
   } else if (is_in_run()) {
     const auto is_same = [&](const auto& listed) { return listed.lock() == queue_; };
-    if (std::ranges::none_of(thread_run.queues, is_same)) thread_run.queues.push_back(queue_);
+    if (std::ranges::none_of(thread_run().queues, is_same)) thread_run().queues.push_back(queue_);
   }
 }
 
@@ -125,15 +127,15 @@ void NodeStream::finish() const {
 // ONNX Runtime never ends a run in which it has thrown, and a custom operator may start one inside another. So a new
 // run closes the old one, whose streams are then waited for by ONNX Runtime alone.
 void begin_run() {
-  if (thread_run.is_open) end_run(false);
-  thread_run.is_open = true;
+  if (thread_run().is_open) end_run(false);
+  thread_run().is_open = true;
 }
 
-bool is_in_run() { return thread_run.is_open; }
+bool is_in_run() { return thread_run().is_open; }
 
 void end_run(bool synchronize) {
   std::exception_ptr failure;
-  for (const auto& listed : thread_run.queues) {
+  for (const auto& listed : thread_run().queues) {
     const auto queue = listed.lock();
     if (!queue) continue;
     try {
@@ -143,8 +145,8 @@ void end_run(bool synchronize) {
     }
     queue->release_faults();
   }
-  thread_run.queues.clear();
-  thread_run.is_open = false;
+  thread_run().queues.clear();
+  thread_run().is_open = false;
   if (failure) std::rethrow_exception(failure);
 }
 

@@ -57,7 +57,6 @@ bool Background::wait_until_idle(int64_t timeout_ms) {
 void Background::stop() {
   std::unique_lock lock(mutex_);
   stopping_ = true;
-  if (kWindows && ExitDelay::exiting()) return;  // the system has ended the thread
   became_idle_.wait(lock, [&] { return !busy_; });
 }
 

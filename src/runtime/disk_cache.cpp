@@ -37,9 +37,9 @@ std::string DiskCache::default_folder() {
 
 std::optional<std::string> DiskCache::load(Fingerprint key) {
   if (auto content = front_ ? front_->load(key) : std::nullopt) return content;
-  if (folder_.empty()) return std::nullopt;
+  if (!has_usable_folder()) return std::nullopt;
   const std::string path = path_of(key);
-  const std::optional<std::string> file = read_file(path);
+  const std::optional<std::string> file = read_trusted_file(path);
   if (!file) return std::nullopt;
   std::string content = file->substr(file->find('\n') + 1);
   if (!file->starts_with(header_of(key, content))) {
@@ -53,9 +53,9 @@ std::optional<std::string> DiskCache::load(Fingerprint key) {
 
 void DiskCache::store(Fingerprint key, std::string_view content) {
   if (front_) front_->store(key, content);
-  if (folder_.empty()) return;
+  if (!has_usable_folder()) return;
   const std::string file = header_of(key, content).append(content);
-  if (!write_file_atomically(path_of(key), file)) {
+  if (!write_private_file(path_of(key), file)) {
     warn_once("cannot be written, so the next start will compile again");
     return;
   }
@@ -63,6 +63,14 @@ void DiskCache::store(Fingerprint key, std::string_view content) {
     bytes_until_shrink_ = most_bytes_ / 8;
     shrink();
   }
+}
+
+// Asked every time, since a user may clear the cache by removing its folder.
+bool DiskCache::has_usable_folder() {
+  if (folder_.empty()) return false;
+  const std::string problem = prepare_private_folder(folder_);
+  if (!problem.empty()) warn_once(problem + ", so it is ignored, and the next start will compile again");
+  return problem.empty();
 }
 
 std::string DiskCache::path_of(Fingerprint key) const { return path_in(folder_, key.hex().append(kSuffix)); }

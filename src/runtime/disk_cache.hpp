@@ -15,7 +15,8 @@ namespace kiln {
 class MemoryCache;
 
 // A folder of entries, one file each, that threads and processes may share. It never fails: what cannot be read counts
-// as missing, and what cannot be written is dropped, with one warning.
+// as missing, and what cannot be written is dropped, with one warning. Entries hold machine code, so they are private
+// to the user, and what another user could have written is never read.
 class DiskCache {
  public:
   // An empty folder turns it off. The least recently used entries go when there are more than `most_bytes`.
@@ -29,6 +30,7 @@ class DiskCache {
   void store(Fingerprint key, std::string_view content);
 
  private:
+  bool has_usable_folder();
   std::string path_of(Fingerprint key) const;
   void shrink() const;
   void warn_once(std::string_view problem);

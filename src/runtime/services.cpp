@@ -10,11 +10,6 @@
 namespace kiln {
 namespace {
 
-bool switched_on(const char* variable) {
-  const std::string value = environment_variable(variable);
-  return !value.empty() && value != "0";
-}
-
 EngineOptions with_defaults(EngineOptions options, const GpuContext& context) {
   const Device& device = context.device();
   if (context.is_cig() && (options.max_shared_bytes <= 0 || options.max_shared_bytes > context.cig_shared_bytes()))

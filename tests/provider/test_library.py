@@ -1,20 +1,15 @@
-"""The library as a file, and the ways in which a host finds, selects and drops it."""
+"""The ways in which a host finds, selects and drops it."""
 
 import re
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
+import onnx
 import onnxruntime as ort
 import pytest
 
 import onnxruntime_ep_kiln as kiln
-from support import assert_close, random, run_python
+from support import assert_close, is_simulated, random, run_python
 from support.examples import affine, affine_model, ort_release
 
-ROOT = Path(__file__).parents[2]
-needs_binutils = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("readelf"), reason="needs binutils")
 PRELUDE = """
         import gc, numpy as np, onnxruntime as ort, onnxruntime_ep_kiln as kiln
         from support import assert_close, random
@@ -23,22 +18,15 @@ PRELUDE = """
 """
 
 
-def inspect(*command):
-    return subprocess.run([*command, kiln.get_library_path()], capture_output=True, text=True, check=True).stdout
-
-
-@needs_binutils
-def test_it_exports_the_entry_points_and_the_c_api_alone():
-    headers = "".join(path.read_text() for path in (ROOT / "include/kiln").glob("*.h"))
-    declared = set(re.findall(r"KILN_API .*\b(kiln_\w+)\(", headers))
-    exported = {line.split()[-1] for line in inspect("nm", "-D", "--defined-only").splitlines()}
-    assert exported == declared | {"CreateEpFactories", "ReleaseEpFactory"}
-
-
-@needs_binutils
-def test_it_needs_only_the_c_library():
-    needed = re.findall(r"NEEDED.*\[(.*)\]", inspect("readelf", "-d"))
-    assert needed and all(re.match(r"(libc|libm|libdl|libpthread|librt)\.so|ld-linux", name) for name in needed), needed
+def test_loading_it_and_listing_devices_creates_no_context(system, tmp_path):
+    """The host asks the driver itself. Opening a session shows that it would notice."""
+    onnx.save(affine_model(), tmp_path / "m.onnx")
+    simulated = is_simulated() or system.name == "windows"
+    makers = ["calls=cuCtxCreate", "calls=cuDevicePrimaryCtxRetain"] if simulated else []
+    driver = ("load=", system.simulator if simulated else system.driver_name)
+    lines = system.host("devices", driver, *makers, "contexts", ("open=", tmp_path / "m.onnx"), "contexts").stdout
+    devices, *before, after = (int(line.split(": ")[1]) for line in lines.splitlines())
+    assert devices > 0 and not any(before) and after > 0, lines
 
 
 def test_a_device_says_what_it_is():

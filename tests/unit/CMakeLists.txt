@@ -1,4 +1,10 @@
-find_package(GTest REQUIRED)
+if(CMAKE_CROSSCOMPILING)
+  set(KILN_GOOGLETEST_DIR /usr/src/googletest CACHE PATH "GoogleTest's sources, which Debian has in googletest")
+  set(INSTALL_GTEST OFF)
+  add_subdirectory(${KILN_GOOGLETEST_DIR} googletest EXCLUDE_FROM_ALL)
+else()
+  find_package(GTest REQUIRED)
+endif()
 
 # One test program for each folder here, which mirrors a folder of src/.
 file(GLOB folders CONFIGURE_DEPENDS LIST_DIRECTORIES true RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *)
@@ -21,8 +27,6 @@ foreach(folder IN LISTS folders)
     if(folder STREQUAL "provider")
       target_link_libraries(test_${folder} PRIVATE kiln_provider)
     endif()
-    # Beside the simulated driver, which Kiln loads only from its own folder.
-    set_target_properties(test_${folder} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
     add_test(NAME ${folder} COMMAND test_${folder})
   endif()
 endforeach()
@@ -38,4 +42,7 @@ list(APPEND onnxruntime_library onnxruntime-not-found)
 list(GET onnxruntime_library 0 onnxruntime_library)
 target_compile_definitions(test_host PRIVATE
   KILN_ONNXRUNTIME_LIBRARY="${onnxruntime_library}" KILN_PLUGIN_FILE="$<TARGET_FILE_NAME:onnxruntime_providers_kiln>")
+if(WIN32)
+  set_source_files_properties(host/interop_test.cpp PROPERTIES HEADER_FILE_ONLY ON) # It shares file descriptors.
+endif()
 add_dependencies(test_host onnxruntime_providers_kiln)

@@ -6,12 +6,15 @@
 
 namespace kiln {
 
-inline void simulate_unless_there_is_a_driver() {
+inline void simulate_unless_there_is_a_driver(const char* target = "sm_86") {
   std::string reason;
   if (!environment_variable("KILN_SIMULATE").empty()) return;
   if (open_library(kWindows ? "nvcuda.dll" : "libcuda.so.1", reason) != nullptr) return;
-  static char setting[] = "KILN_SIMULATE=sm_86";
-  putenv(setting);
+#ifdef _WIN32
+  _putenv_s("KILN_SIMULATE", target);
+#else
+  setenv("KILN_SIMULATE", target, 1);
+#endif
 }
 
 }  // namespace kiln

@@ -2,13 +2,14 @@
 
 import ctypes
 from collections.abc import Sequence
+from pathlib import Path
 
 from . import _c
 from ._values import DataType
 
 
 def load_custom_op_library(path: _c.StrPath) -> None:
-    _c.call("load_custom_op_library", path)
+    _c.call("load_custom_op_library", Path(path).absolute())
 
 
 def register_elementwise_op(

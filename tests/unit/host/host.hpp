@@ -5,10 +5,10 @@
 #include <gmock/gmock.h>
 #include <onnxruntime_cxx_api.h>
 
-#include <filesystem>
 #include <numeric>
 
 #include "../../../sim/kiln_sim.h"
+#include "base/files.hpp"
 #include "simulation.hpp"
 
 namespace kiln {
@@ -20,9 +20,8 @@ inline constexpr const char* kOutputNames[] = {"y"};
 
 inline void* simulated_function(const char* name) {
   std::string reason;
-  const auto path =
-      std::filesystem::path(own_binary_path()).replace_filename(kWindows ? "kiln_sim.dll" : "libkiln_sim.so");
-  return find_symbol(open_library(path.string(), reason), name);
+  const std::string path = path_in(folder_of(own_binary_path()), kWindows ? "kiln_sim.dll" : "libkiln_sim.so");
+  return find_symbol(open_library(path, reason), name);
 }
 #define SIMULATOR(name) reinterpret_cast<decltype(&(name))>(simulated_function(#name))
 
@@ -55,8 +54,8 @@ class Host : public testing::Test {
     Ort::InitApi(base->GetApi(24));
 
     env = Ort::Env(ORT_LOGGING_LEVEL_WARNING);
-    const auto plugin = std::filesystem::path(own_binary_path()).replace_filename(KILN_PLUGIN_FILE);
-    env.RegisterExecutionProviderLibrary(kProviderName, plugin.native());
+    const auto plugin = path_in(folder_of(own_binary_path()), KILN_PLUGIN_FILE);
+    env.RegisterExecutionProviderLibrary(kProviderName, system_path(plugin));
     for (const Ort::ConstEpDevice& offered : env.GetEpDevices()) {
       if (device == nullptr && std::string_view(offered.EpName()) == kProviderName) device = offered;
     }

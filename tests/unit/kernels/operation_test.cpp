@@ -14,6 +14,7 @@
 #include "graph/scalar.hpp"
 #include "ptx/memory.hpp"
 #include "ptx/threads.hpp"
+#include "simulation.hpp"
 
 namespace kiln {
 namespace {
@@ -98,8 +99,7 @@ Module compile_and_load(std::string text) {
 class Operations : public testing::TestWithParam<std::tuple<int, DType>> {
  protected:
   void SetUp() override {
-    std::string reason;
-    if (!open_library("libcuda.so.1", reason)) setenv("KILN_SIMULATE", "sm_90", 0);
+    simulate_unless_there_is_a_driver("sm_90");
     ASSERT_FALSE(devices().usable.empty()) << devices().why_none;
     target_ = limited_target(devices().usable[0], std::get<0>(GetParam()), 0);
     context_ = GpuContext::primary(devices().usable[0]);

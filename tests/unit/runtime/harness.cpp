@@ -2,16 +2,16 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <filesystem>
 #include <random>
+
+#include "scratch_folder.hpp"
+#include "simulation.hpp"
 
 namespace kiln::testing {
 namespace {
 
 std::shared_ptr<GpuContext> first_context() {
-  std::string reason;
-  if (environment_variable("KILN_SIMULATE").empty() && !open_library("libcuda.so.1", reason))
-    setenv("KILN_SIMULATE", "sm_90", 1);
+  simulate_unless_there_is_a_driver("sm_90");
   if (devices().usable.empty()) throw Error(ErrorKind::Driver, devices().why_none);
   return GpuContext::primary(devices().usable.front());
 }
@@ -161,7 +161,7 @@ void Caller::check(Engine& engine, const Network& network, int64_t rows, unsigne
 }
 
 EngineTest::EngineTest() : context(first_context()), caller(*context) {
-  folder = (std::filesystem::temp_directory_path() / format("kiln-test-{}", process_id())).string();
+  folder = scratch_folder();
   options.precision = Precision::Strict;
   options.specialize = Specialize::None;
   options.tuning_candidates = 3;
@@ -178,7 +178,7 @@ EngineTest::EngineTest() : context(first_context()), caller(*context) {
 EngineTest::~EngineTest() {
   EXPECT_THAT(warnings(), ::testing::IsEmpty());
   if (driver().simulated) SIMULATOR(kiln_sim_clear_faults)();
-  std::filesystem::remove_all(folder);
+  remove_all(folder);
 }
 
 std::vector<std::string> EngineTest::warnings() {

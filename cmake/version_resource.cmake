@@ -1,0 +1,17 @@
+# What Explorer shows of a file, and what installers compare to decide whether to replace it.
+if(WIN32)
+  enable_language(RC)
+endif()
+
+function(kiln_add_version_resource target file_name description)
+  if(NOT WIN32)
+    return()
+  endif()
+  set(file_type VFT_DLL)
+  if(file_name MATCHES "\\.exe$")
+    set(file_type VFT_APP)
+  endif()
+  file(STRINGS ${PROJECT_SOURCE_DIR}/LICENSE copyright REGEX "^Copyright" LIMIT_COUNT 1)
+  configure_file(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/version.rc.in ${target}.rc @ONLY)
+  target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${target}.rc)
+endfunction()
