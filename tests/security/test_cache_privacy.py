@@ -42,8 +42,11 @@ def modes(paths):
 
 def test_it_is_made_private_whatever_the_umask(system, cache):
     assert use(system, cache) == (False, [])
-    assert modes([cache, cache.parent]) == {0o700}
-    assert {mode & 0o677 for mode in modes(cache.iterdir())} == {0o600}
+    # Wine gives the group what it gives the owner, and takes all rights to include running.
+    blurred = 0o170 if system.name == "windows" else 0
+    assert {mode | blurred for mode in modes([cache, cache.parent])} == {0o700 | blurred}
+    assert {mode | blurred for mode in modes(cache.iterdir())} == {0o600 | blurred}
+    assert modes([cache.parents[1] / "y"]).pop() & stat.S_IROTH  # an ordinary file
     assert use(system, cache) == (True, [])
 
 
