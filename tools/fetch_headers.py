@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-# Only headers are kept, and they are the same for every platform.
+# Only headers and licences are kept, and they are the same for every platform.
 PLATFORMS = ["linux-64", "noarch"]
 PACKAGES = {
     "onnxruntime-cpp 1.26.*": "include",
@@ -37,6 +37,7 @@ async def fetch(prefix: Path, scratch: Path) -> None:
         print(f"Fetching {record.file_name} for its headers", file=sys.stderr)
         await download_and_extract(client, record.url, scratch / str(number), record.sha256)
         shutil.copytree(scratch / str(number) / headers, prefix / headers, dirs_exist_ok=True)
+        shutil.copytree(scratch / str(number) / "info/licenses", prefix / "licenses" / record.name.normalized)
 
 
 def unpack_protozero(prefix: Path, scratch: Path) -> None:
@@ -47,30 +48,39 @@ def unpack_protozero(prefix: Path, scratch: Path) -> None:
     for package in scratch.glob("libprotozero-dev_*.deb"):
         subprocess.run(["dpkg-deb", "--extract", package, scratch / "protozero"], check=True)
         shutil.copytree(scratch / "protozero/usr/include", prefix / "include", dirs_exist_ok=True)
+        (prefix / "licenses/protozero").mkdir()
+        shutil.copy(scratch / "protozero/usr/share/doc/libprotozero-dev/copyright", prefix / "licenses/protozero")
 
 
-def main() -> None:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kiln-headers"
-    prefix = cache / hashlib.sha256(repr(PACKAGES).encode()).hexdigest()[:12]
-    if not prefix.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            # Renamed into place when complete, so that an interrupted download leaves nothing behind.
-            staged = Path(scratch) / "prefix"
-            try:
-                asyncio.run(fetch(staged, Path(scratch)))
-                unpack_protozero(staged, Path(scratch))
-            except ModuleNotFoundError:
-                sys.exit(f"Fetching them needs py-rattler: {sys.executable} -m pip install py-rattler")
-            except Exception as error:
-                sys.exit(f"The download failed: {error}")
-            try:
-                staged.rename(prefix)
-            except OSError:
-                if not prefix.exists():  # Otherwise another build finished first.
-                    raise
-    print(prefix.as_posix())
+def cache_folder(kind: str, contents: object) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / f"kiln-{kind}" / hashlib.sha256(repr(contents).encode()).hexdigest()[:12]
+
+
+def fetched(part: str) -> Path:
+    """The prefix, with at least this folder in it."""
+    prefix = cache_folder("headers", PACKAGES)
+    if (prefix / part).exists():
+        return prefix
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=prefix.parent) as scratch:
+        # Renamed into place when complete, so that an interrupted download leaves nothing behind.
+        staged = Path(scratch) / "prefix"
+        try:
+            asyncio.run(fetch(staged, Path(scratch)))
+            unpack_protozero(staged, Path(scratch))
+        except ModuleNotFoundError:
+            sys.exit(f"Fetching them needs py-rattler: {sys.executable} -m pip install py-rattler")
+        except Exception as error:
+            sys.exit(f"The download failed: {error}")
+        source, destination = (staged / part, prefix / part) if prefix.exists() else (staged, prefix)
+        try:
+            source.rename(destination)
+        except OSError:
+            if not (prefix / part).exists():  # Otherwise another build finished first.
+                raise
+    return prefix
 
 
 if __name__ == "__main__":
-    main()
+    print(fetched("include").as_posix())

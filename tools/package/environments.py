@@ -1,0 +1,51 @@
+"""The programs that packaging needs beyond Python's and Debian's, installed from conda-forge on first use."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tools.fetch_headers import cache_folder
+
+GLIBC = "2.28"  # that of ONNX Runtime's own wheels
+MANYLINUX_COMPILER = ("gxx_impl_linux-64 12.*", f"sysroot_linux-64 {GLIBC}.*")
+DOTNET = ("dotnet-sdk 10.*",)
+LLVM = ("llvm-tools",)
+
+
+def environment(packages: tuple[str, ...], platform: str = "linux-64") -> Path:
+    prefix = cache_folder("tools", (packages, platform))
+    if not (complete := prefix / "complete").exists():  # A prefix cannot be renamed into place.
+        print(f"Installing {', '.join(packages)} into {prefix}", file=sys.stderr)
+        asyncio.run(_install(packages, platform, prefix))
+        complete.touch()
+    return prefix
+
+
+async def _install(packages: tuple[str, ...], platform: str, prefix: Path) -> None:
+    import rattler
+
+    virtual = rattler.VirtualPackage.detect()
+    records = await rattler.solve(["conda-forge"], packages, platforms=[platform, "noarch"], virtual_packages=virtual)
+    await rattler.install(
+        records, prefix, platform=rattler.Subdir(platform), execute_link_scripts=False, show_progress=False
+    )
+
+
+def run(*command: object, cwd: Path | None = None, quiet: bool = True, **variables: str) -> str:
+    """Shows what a quiet command has printed only if it fails."""
+    words = [str(word) for word in command]
+    output = subprocess.PIPE if quiet else None
+    process = subprocess.run(
+        words, cwd=cwd, env=os.environ | variables, stdout=output, stderr=output and subprocess.STDOUT, text=True
+    )
+    if process.returncode:
+        sys.exit(f"{process.stdout or ''}\nThis failed: {' '.join(words)}")
+    return process.stdout or ""
+
+
+def dotnet(*arguments: object, cwd: Path | None = None, **variables: str) -> str:
+    root = environment(DOTNET) / "lib/dotnet"
+    settings = ["DOTNET_CLI_TELEMETRY_OPTOUT", "DOTNET_NOLOGO", "DOTNET_SYSTEM_GLOBALIZATION_INVARIANT"]
+    return run(root / "dotnet", *arguments, cwd=cwd, quiet=True, **dict.fromkeys(settings, "1"), **variables)

@@ -1,0 +1,63 @@
+"""Lists what is compiled into Kiln's binaries, and gathers the licences from the packages that it came in."""
+
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from tools.fetch_headers import fetched
+
+from .builds import LINUX, Platform
+from .environments import MANYLINUX_COMPILER, environment
+
+FILE = "THIRD_PARTY_NOTICES.txt"
+
+
+class Component(NamedTuple):
+    name: str
+    licence: str
+    sources: tuple[Path, ...]  # files, or folders of them
+
+
+# By the folder that tools/fetch_headers.py keeps each one's licence in.
+HEADER_LIBRARIES = {
+    "fmt": ("fmt", "MIT"),
+    "xxhash": ("xxHash", "BSD-2-Clause"),
+    "protozero": ("protozero", "BSD-2-Clause and Apache-2.0"),
+    "cli11": ("CLI11, in the command", "BSD-3-Clause"),
+    "nlohmann_json": ("nlohmann/json, in the command", "MIT"),
+    "onnxruntime-cpp": ("ONNX Runtime's headers", "MIT"),
+    "cuda-cudart-dev_linux-64": ("NVIDIA's cuda.h", "NVIDIA's end user licence agreement for CUDA"),
+}
+_GCC = ("GCC's libstdc++, libgcc and libssp", "GPL-3.0-or-later with the GCC Runtime Library Exception 3.1")
+_DEBIAN = Path("/usr/share")
+
+
+def components(platform: Platform) -> list[Component]:
+    licences = fetched("licenses") / "licenses"
+    # Debian's notices leave out the texts that it keeps in one place.
+    apache, gpl = (_DEBIAN / "common-licenses" / name for name in ("Apache-2.0", "GPL-3"))
+    listed = [
+        Component(name, licence, (licences / folder, *[apache] * ("Apache" in licence)))
+        for folder, (name, licence) in HEADER_LIBRARIES.items()
+    ]
+    if platform is LINUX:
+        return [*listed, Component(*_GCC, (environment(MANYLINUX_COMPILER) / "share/licenses/libstdc++", gpl))]
+    mingw = ("MinGW-w64's runtime, headers and winpthreads", "ZPL-2.1, MIT, BSD and others")
+    return [
+        *listed,
+        Component(*_GCC, (_DEBIAN / "doc/gcc-mingw-w64-base/copyright", gpl)),
+        Component(*mingw, (_DEBIAN / "doc/mingw-w64-common/copyright",)),
+    ]
+
+
+def notices(listed: list[Component]) -> str:
+    parts = ["Kiln is under the MIT licence. Its binaries were compiled with the following, under their own.\n"]
+    parts += [f"- {component.name}: {component.licence}" for component in listed]
+    for component in listed:
+        parts.append(f"\n{'=' * 79}\n{component.name}\n{'=' * 79}\n")
+        for source in component.sources:
+            files = [file for file in sorted([source, *source.glob("*")]) if file.is_file()]
+            if not files:
+                sys.exit(f"The licence of {component.name} should be in {source}, but is not")
+            parts += [file.read_text(encoding="utf-8", errors="replace") for file in files]
+    return "\n".join(parts)
