@@ -3,9 +3,16 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(kiln_command ${sources})
 target_link_libraries(kiln_command PRIVATE kiln::kiln kiln_core)
 kiln_add_version_resource(kiln_command kiln.exe "Kiln command")
-if(MINGW)
+if(MSVC)
+  target_sources(kiln_command PRIVATE kiln.manifest)
+elseif(MINGW)
+  # Resource 1 of type 24 is a program's manifest.
+  file(CONFIGURE OUTPUT manifest.rc CONTENT "1 24 \"${CMAKE_CURRENT_SOURCE_DIR}/kiln.manifest\"\n")
+  set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/manifest.rc PROPERTIES
+    OBJECT_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/kiln.manifest)
+  target_sources(kiln_command PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/manifest.rc)
   target_link_options(kiln_command PRIVATE -municode)
-elseif(NOT MSVC)
+else()
   target_link_options(kiln_command PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections)
 endif()
 

@@ -3,10 +3,8 @@
 #include <array>
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <cstdio>
 #include <ctime>
-#include <mutex>
 
 #include "base/files.hpp"
 #include "base/platform.hpp"
@@ -36,14 +34,21 @@ void say(Level level, std::string_view message) {
 }
 
 Progress::Progress(std::string work)
-    : teller_([work = std::move(work)](const std::stop_token& stop) {
+    : teller_([this, work = std::move(work)] {
         const Stopwatch watch;
-        std::mutex mutex;
-        std::condition_variable_any woken;
-        std::unique_lock lock(mutex);
-        while (!woken.wait_for(lock, stop, std::chrono::seconds(2), [&] { return stop.stop_requested(); }))
+        std::unique_lock lock(mutex_);
+        while (!ended_.wait_for(lock, std::chrono::seconds(2), [&] { return has_ended_; }))
           write_text(stderr, format("{} ... {:.0f} s\n", work, watch.milliseconds() / 1000));
       }) {}
+
+Progress::~Progress() {
+  {
+    const std::lock_guard lock(mutex_);
+    has_ended_ = true;
+  }
+  ended_.notify_one();
+  teller_.join();
+}
 
 std::string mebibytes(int64_t bytes) { return format("{:.3f} MiB", static_cast<double>(bytes) / (1 << 20)); }
 

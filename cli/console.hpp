@@ -1,6 +1,8 @@
 #pragma once
 
+#include <condition_variable>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -26,9 +28,14 @@ void inform(fmt::format_string<Args...> pattern, Args&&... args) {
 class Progress {
  public:
   explicit Progress(std::string work);
+  ~Progress();
 
  private:
-  std::jthread teller_;
+  // Not a wait on a stop token, which now and then never ends with MinGW's GCC 12.
+  std::mutex mutex_;
+  std::condition_variable ended_;
+  bool has_ended_ = false;
+  std::thread teller_;
 };
 
 std::string mebibytes(int64_t bytes);

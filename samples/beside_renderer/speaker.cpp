@@ -40,9 +40,11 @@ void Gaps::open_until(Clock::time_point end) {
 
 Milliseconds Gaps::wait(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
-  Milliseconds left{};
-  const bool is_open = opened_.wait(lock, stop, [&] { return (left = end_ - Clock::now()) >= kShortestGap; });
-  return is_open ? left - kMargin : Milliseconds{};
+  // Not a wait on the stop token, which now and then never ends with MinGW's GCC 12.
+  for (; !stop.stop_requested(); opened_.wait_for(lock, std::chrono::milliseconds(20))) {
+    if (const Milliseconds left = end_ - Clock::now(); left >= kShortestGap) return left - kMargin;
+  }
+  return {};
 }
 
 Speaker::Speaker(const std::string& model, int prompt_tokens, int answer_tokens, kiln::IGraphicsContext& graphics,

@@ -19,7 +19,7 @@ class Gaps {
 
  private:
   std::mutex mutex_;
-  std::condition_variable_any opened_;
+  std::condition_variable opened_;
   Clock::time_point end_;
 };
 

@@ -28,6 +28,7 @@ void initialise() {
                      " GPU on the CPU; its timings say nothing about real hardware\n"})
                    .c_str(),
                stderr);
+    std::fflush(stderr);
   }
   if (state.settings.devices == 0) answer(CUDA_ERROR_NO_DEVICE);
   for (u32 ordinal = 0; ordinal < state.settings.devices; ++ordinal) {

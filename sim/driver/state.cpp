@@ -58,6 +58,7 @@ bool& in_host_function() {
 void report(const std::string& text) {
   driver().last_fault = text;
   std::fputs(join({"kiln_sim: ", text, "\n"}).c_str(), stderr);
+  std::fflush(stderr);  // Windows buffers it when it is redirected.
 }
 
 std::string_view without_version(std::string_view name) { return name.substr(0, name.rfind("_v")); }

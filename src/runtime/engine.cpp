@@ -44,7 +44,9 @@ class Engine::Implementation {
         trace(services.options.profile_file.empty() ? nullptr : Trace::open(services.options.profile_file)),
         profiling(trace != nullptr),
         executions(services),
-        variants(model, services, std::move(first)) {}
+        variants(model, services, std::move(first)) {
+    const std::unique_lock first_use(weights_stay);  // MinGW sets the lock up then, and fails if two threads do that
+  }
 
   ~Implementation() {
     services.background.stop();

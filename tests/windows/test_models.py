@@ -131,13 +131,16 @@ def test_every_file_of_the_command_may_have_a_long_path_in_any_script(wine, far,
     assert wine.path(far / "absent") in wine.run("kiln", ("--onnx=", far / "absent"), expect=1).stderr
 
 
-def test_the_libraries_and_a_sessions_files_may_have_a_long_path_in_any_script(wine, far, expected):
-    for file in (wine.plugin, wine.simulator):
-        shutil.copy(file, far)
-    model = save_with_external_data(small_net(), far / "m.onnx")
-    steps = [STRICT, ("open=", model), *feeding(far, {"x": X}), ("run=", far)]
-    wine.host(*steps, plugin=far / wine.plugin.name)
-    assert_close(written(far / "y", expected), expected)
+def test_a_sessions_files_may_have_a_long_path_in_any_script(wine, far, tmp_path, expected):
+    """Unlike the command, this host has a legacy code page. Under Wine, ONNX Runtime's own check of external data fails
+    for a long path."""
+    onnx.save(small_net(), far / "m.onnx")
+    (near := tmp_path / "мой 模型 🔥").mkdir()
+    for model in (far / "m.onnx", save_with_external_data(small_net(), near / "m.onnx")):
+        steps = [STRICT, ("option=kiln_dump_dir=", far / "dump"), ("open=", model), *feeding(far, {"x": X})]
+        wine.host(*steps, ("run=", model.parent), KILN_CACHE_DIR=far / "cache")
+        assert_close(written(model.with_name("y"), expected), expected)
+    assert list((far / "dump").glob("*.ptx")) and list((far / "cache").glob("*.kiln"))
 
 
 def test_custom_operators_come_from_a_dll(wine, far):
@@ -156,18 +159,21 @@ def test_custom_operators_come_from_a_dll(wine, far):
 
 
 def test_an_engine_can_be_saved_over_the_file_that_it_is_mapped_from(wine, tmp_path, expected):
-    (tmp_path / "m.engine").write_bytes(before := build(small_net()))
-    wine.run("kiln", "--loadEngine=m.engine", "--saveEngine=m.engine", "--useGpu", "--skipInference", cwd=tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == ["m.engine"]
-    assert (after := (tmp_path / "m.engine").read_bytes()) != before
-    assert_close(run_engine(after, {"x": X})[0], expected)
+    (path := tmp_path / "engines" / "m.engine").parent.mkdir()
+    path.write_bytes(before := build(small_net()))
+    flags = [("--loadEngine=", path), ("--saveEngine=", path), "--stripWeights"]
+    assert_close(run_command(wine, tmp_path, *flags), expected)  # with the weights of the old file
+    assert list(path.parent.iterdir()) == [path] and path.stat().st_size < len(before) / 2
 
 
-def test_the_commands_that_use_onnx_runtime(wine, far):
-    model = save_with_external_data(small_net(), far / "m.onnx")
-    shutil.copytree(wine.onnxruntime.parent, far / "ort", ignore=shutil.ignore_patterns("*.py*"))
-    process = wine.run("kiln", "verify", model, "--noTF32", KILN_ONNXRUNTIME=far / "ort" / "onnxruntime.dll")
-    assert "ok   'y' with the final plan" in process.stdout
-    text = wine.run("kiln", "doctor", ("--onnxruntime=", wine.onnxruntime)).stdout
+def test_verify_works_with_every_library_in_a_long_path_in_any_script(wine, far):
+    onnx.save(small_net(), far / "m.onnx")
+    for file in (wine.program("kiln"), wine.plugin, wine.simulator, wine.onnxruntime):
+        shutil.copy(file, far)
+    assert "ok   'y' with the final plan" in wine.run(far / "kiln.exe", "verify", far / "m.onnx", "--noTF32").stdout
+
+
+def test_doctor_finds_nothing_wrong(wine):
+    text = wine.run("kiln", "doctor", KILN_ONNXRUNTIME=wine.onnxruntime).stdout
     assert " on Windows" in text and "ONNX Runtime: 1." in text and r"AppData\Local\kiln" in text
     assert "Nothing is wrong" in text

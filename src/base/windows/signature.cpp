@@ -29,6 +29,14 @@ Function* function_of(const char* library_name, const char* name) {
 }
 #define KILN_FIND(library, name) decltype(::name)* const name = function_of<decltype(::name)>(library, #name)
 
+// Wine's WinVerifyTrust accepts a chain that does not.
+bool leads_to_trusted_root(const CRYPT_PROVIDER_SGNR& signer) {
+  constexpr DWORD kBroken =
+      CERT_TRUST_IS_PARTIAL_CHAIN | CERT_TRUST_IS_UNTRUSTED_ROOT | CERT_TRUST_IS_NOT_SIGNATURE_VALID;
+  return signer.csCertChain > 0 && signer.pChainContext &&
+         (signer.pChainContext->TrustStatus.dwErrorStatus & kBroken) == 0;
+}
+
 class Verifier {
  public:
   Verifier(const std::wstring& path, HANDLE file) : path_(path), file_(file) {}
@@ -113,13 +121,13 @@ class Verifier {
     const LONG verdict = WinVerifyTrust(no_window, &authenticode, &request);
     CRYPT_PROVIDER_DATA* const state = verdict == 0 ? WTHelperProvDataFromStateData(request.hWVTStateData) : nullptr;
     const CRYPT_PROVIDER_SGNR* const signer = state ? WTHelperGetProvSignerFromChain(state, 0, FALSE, 0) : nullptr;
-    if (signer && signer->csCertChain > 0) {
+    if (signer && leads_to_trusted_root(*signer)) {
       std::array<wchar_t, 256> name{};
       CertGetNameStringW(signer->pasCertChain[0].pCert, CERT_NAME_ATTR_TYPE, 0, const_cast<char*>(szOID_COMMON_NAME),
                          name.data(), static_cast<DWORD>(name.size()));
       signers_.push_back(from_system_text(name.data()));
     } else if (failure_ == TRUST_E_NOSIGNATURE) {
-      failure_ = verdict;
+      failure_ = verdict != 0 ? verdict : CERT_E_CHAINING;
     }
     request.dwStateAction = WTD_STATEACTION_CLOSE;
     WinVerifyTrust(no_window, &authenticode, &request);
