@@ -15,7 +15,8 @@ TRUSTING = """
     void trust(void) {
       static BYTE der[4096];
       const DWORD size = fread(der, 1, sizeof der, fopen("trusted.der", "rb"));
-      HCERTSTORE roots = CertOpenStore(CERT_STORE_PROV_SYSTEM_REGISTRY_W, 0, 0, CERT_SYSTEM_STORE_LOCAL_MACHINE, L"Root");
+      HCERTSTORE roots = CertOpenStore(
+          CERT_STORE_PROV_SYSTEM_REGISTRY_W, 0, 0, CERT_SYSTEM_STORE_LOCAL_MACHINE, L"Root");
       if (!CertAddEncodedCertificateToStore(roots, X509_ASN_ENCODING, der, size, CERT_STORE_ADD_ALWAYS, 0)) exit(1);
       CertCloseStore(roots, 0);
     }"""
