@@ -16,6 +16,7 @@ import pytest
 from support import Graph, assert_close, random, single_node
 from support.engines import NO_GPU, run_program
 from support.installs import RELEASES, check_installed_package, onnxruntime_release, pip_install
+from tooling.test_binaries import Elf, lacking
 from tools.package import notices
 from tools.package.builds import LINUX, WINDOWS
 from tools.package.environments import dotnet, environment
@@ -60,8 +61,8 @@ def test_an_install_from_a_git_url_runs_a_model(tmp_path):
 
 
 def test_the_windows_wheel_runs_a_model_in_python_under_wine(dist, wine, tmp_path):
-    python = environment(("python 3.12.*",), "win-64") / "python.exe"
-    for_windows = ["--platform=win_amd64", "--python-version=3.12", "--only-binary=:all:"]
+    python = environment(("python 3.11.*",), "win-64") / "python.exe"  # Later ones need more of Wine than 8.0 has.
+    for_windows = ["--platform=win_amd64", "--python-version=3.11", "--only-binary=:all:"]
     # Later releases of NumPy call functions that older ones of Wine lack.
     pip_install(tmp_path, *for_windows, wheel_of(dist, WINDOWS), "onnxruntime", "onnx", "numpy<2.2")
     script = Path(shutil.copy(ROOT / "tests/hosts/use_installed.py", tmp_path))
@@ -83,9 +84,9 @@ def test_a_cmake_project_uses_the_linux_archive(dist, tmp_path):
     model = build_sample(prefix, tmp_path)
     assert run_program(tmp_path / "hello_engine", model).stdout.split() == ["1", "0.75", "0.5"]
     assert str(prefix) in run_program(prefix / "bin/kiln", "doctor").stdout
-    for binary in LINUX.binaries:
-        paths = re.findall(r"path: \[(.*)\]", run_program("readelf", "-d", prefix / binary).stdout)
-        assert paths == (["$ORIGIN:$ORIGIN/../lib"] if binary == LINUX.command else [])
+    for library in LINUX.libraries:  # Another compiler has built them, with defaults of its own.
+        assert lacking(Elf(prefix / library)) == []
+    assert "runpath: [$ORIGIN:$ORIGIN/../lib]" in run_program("readelf", "-d", prefix / LINUX.command).stdout
 
 
 def test_a_cmake_project_uses_the_windows_archive(dist, wine, tmp_path):

@@ -61,7 +61,7 @@ def _manylinux_settings(folder: Path, compiler: str) -> list[str]:
     specs = folder / "link.specs"
     folder.mkdir(parents=True, exist_ok=True)
     specs.write_text(run(compiler, "-dumpspecs"))
-    linking = f"-specs={specs} -Wl,--build-id"
+    linking = f"-specs={specs} -Wl,--build-id,--enable-new-dtags"
     return [
         *["-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_INSTALL_LIBDIR=lib"],
         # Naming the system makes this a cross build, which keeps the host's headers out.
