@@ -1,6 +1,7 @@
 // What was measured, in the words and the layout of tensorrt_rtx.
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <nlohmann/json.hpp>
 #include <numeric>
 #include <span>

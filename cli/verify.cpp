@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdio>
 #include <protozero/pbf_writer.hpp>
+#include <unordered_map>
 
 #include "base/bytes.hpp"
 #include "base/files.hpp"

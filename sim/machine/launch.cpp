@@ -27,15 +27,23 @@ class DefaultFloatMode {
     std::fegetenv(&saved_);
     std::fesetenv(FE_DFL_ENV);
 #ifdef __MINGW32__
-    _mm_setcsr(_MM_MASK_MASK);  // Its default environment is only that of the x87.
+    _mm_setcsr(_MM_MASK_MASK);  // Its fesetenv leaves this register as it is.
 #endif
   }
   DefaultFloatMode(const DefaultFloatMode&) = delete;
   DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
-  ~DefaultFloatMode() { std::fesetenv(&saved_); }
+  ~DefaultFloatMode() {
+    std::fesetenv(&saved_);
+#ifdef __MINGW32__
+    _mm_setcsr(saved_vector_mode_);
+#endif
+  }
 
  private:
   std::fenv_t saved_{};
+#ifdef __MINGW32__
+  unsigned saved_vector_mode_ = _mm_getcsr();
+#endif
 };
 
 // Clusters are kept between launches for the sake of their buffers.

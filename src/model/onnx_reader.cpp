@@ -2,6 +2,7 @@
 #include <array>
 #include <charconv>
 #include <cstring>
+#include <tuple>
 
 #include "base/error.hpp"
 #include "base/files.hpp"

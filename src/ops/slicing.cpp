@@ -2,6 +2,7 @@
 #include "ops/slicing.hpp"
 
 #include <algorithm>
+#include <iterator>
 #include <limits>
 #include <numeric>
 

@@ -1,6 +1,7 @@
 #include "runtime/tuner.hpp"
 
 #include <algorithm>
+#include <iterator>
 #include <optional>
 
 #include "base/error.hpp"

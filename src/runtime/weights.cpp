@@ -1,6 +1,7 @@
 #include "runtime/weights.hpp"
 
 #include <algorithm>
+#include <tuple>
 
 #include "base/error.hpp"
 #include "base/integer.hpp"

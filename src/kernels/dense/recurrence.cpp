@@ -85,7 +85,8 @@ class RecurrenceKernel {
     first_sequence_ = place[2] * product_->tile_sequences();
     first_unit_ = place[3] * product_->tile_units();
     ptx::Value is_backward = false;
-    for (int n = 0; n < directions_; ++n) is_backward = is_backward | ((direction_ == n) & recurrence_.backward[n]);
+    for (int n = 0; n < directions_; ++n)
+      is_backward = is_backward | ((direction_ == n) & bool{recurrence_.backward[n]});
     step_ = select(is_backward, writer_.size(steps_ - 1) - round_ / phases_, round_ / phases_);
   }
 
