@@ -9,6 +9,7 @@
 #include "base/files.hpp"
 #include "base/platform.hpp"
 #include "base/stopwatch.hpp"
+#include "base/text.hpp"
 #include "terminal.hpp"
 
 namespace kiln::cli {
@@ -21,7 +22,7 @@ std::mutex console;
 
 void set_verbose(bool verbose) { is_verbose = verbose; }
 
-void print(std::string_view text) { write_text(stdout, text); }
+void print(std::string_view text) { write_text(stdout, printable_lines(text)); }
 
 void say(Level level, std::string_view message) {
   if (level == Level::Verbose && !is_verbose) return;
@@ -29,8 +30,11 @@ void say(Level level, std::string_view message) {
   const std::time_t now = std::time(nullptr);
   std::array<char, 32> time{};
   std::strftime(time.data(), time.size(), "%m/%d/%Y-%H:%M:%S", std::localtime(&now));
+  // Indented, a further line cannot pass for one of the command's own.
+  const std::string lines =
+      join(printable_lines(message), "", [](char letter) { return letter == '\n' ? "\n  " : std::string(1, letter); });
   write_text(level == Level::Info ? stdout : stderr,
-             format("[{}] [{}] {}\n", time.data(), static_cast<char>(level), message));
+             format("[{}] [{}] {}\n", time.data(), static_cast<char>(level), lines));
 }
 
 Progress::Progress(std::string work)

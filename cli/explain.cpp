@@ -3,6 +3,7 @@
 #include <set>
 
 #include "base/bytes.hpp"
+#include "base/text.hpp"
 #include "measuring.hpp"
 
 namespace kiln::cli {
@@ -10,7 +11,7 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-std::string text_at(const Json& object, const char* key) { return object.at(key).get<std::string>(); }
+std::string text_at(const Json& object, const char* key) { return printable(object.at(key).get<std::string>()); }
 
 // A line of the explanation, in the order in which the model runs.
 struct Row {
@@ -50,7 +51,7 @@ std::vector<Row> rows_of(const Json& json) {
                         {Row::Kind::Note, "inputs", join(json["inputs"], ", ", value_text)}};
   std::set<std::string> pending;
   for (const Json& partition : json["partitions"]) {
-    for (const Json& output : partition["outputs"]) pending.insert(text_at(output, "name"));
+    for (const Json& output : partition["outputs"]) pending.insert(output["name"].get<std::string>());
   }
   std::vector<Json> declined(json["declined"].begin(), json["declined"].end());
   const auto add_ready_declined = [&] {
@@ -71,7 +72,7 @@ std::vector<Row> rows_of(const Json& json) {
   for (const Json& partition : json["partitions"]) {
     add_ready_declined();
     add_partition(rows, partition, ++number);
-    for (const Json& output : partition["outputs"]) pending.erase(text_at(output, "name"));
+    for (const Json& output : partition["outputs"]) pending.erase(output["name"].get<std::string>());
   }
   add_ready_declined();
   return rows;
@@ -83,10 +84,7 @@ std::string xml_text(std::string_view text, size_t width = std::string::npos) {
   for (size_t at = 0; at < text.size(); ++at) {
     const auto letter = static_cast<unsigned char>(text[at]);
     if (at >= width && (letter & 0xC0) != 0x80) return escaped + "...";
-    escaped += letter == '<'   ? "&lt;"
-               : letter == '&' ? "&amp;"
-               : letter == '>' ? "&gt;"
-                               : std::string(1, letter < ' ' ? ' ' : text[at]);
+    escaped += letter == '<' ? "&lt;" : letter == '&' ? "&amp;" : letter == '>' ? "&gt;" : std::string(1, text[at]);
   }
   return escaped;
 }
@@ -161,7 +159,8 @@ bool explain(const Arguments& arguments) {
   };
   if (wants("png") || wants("jpg") || wants("pdf"))
     fail(ErrorKind::Unsupported, "a picture is written as SVG; name it .svg");
-  const std::string result = wants("json")  ? Json::parse(json).dump(1) + "\n"
+  const std::string result = wants("json")
+                                 ? Json::parse(json).dump(1, ' ', /*ensure_ascii=*/arguments.output.empty()) + "\n"
                              : wants("svg") ? picture_of(rows_of(Json::parse(json)))
                                             : explanation_text(json);
   arguments.output.empty() ? print(result) : save_text(arguments.output, result);

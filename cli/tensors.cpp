@@ -6,6 +6,7 @@
 
 #include "base/bytes.hpp"
 #include "graph/scalar.hpp"
+#include "model/limits.hpp"
 
 namespace kiln::cli {
 namespace {
@@ -57,7 +58,7 @@ std::string HostTensor::text(int64_t number) const {
 
 std::vector<HostTensor> make_inputs(const Arguments& arguments, const std::vector<Input>& inputs,
                                     const std::map<std::string, Sizes>& usual) {
-  constexpr double kMostElements = 0x1p36;
+  constexpr int64_t kMostFilled = int64_t{1} << 36;
   const auto shapes = shapes_by_input("--shapes", arguments.shapes, inputs);
   const auto files = values_by_input("--loadInputs", arguments.load_inputs, inputs);
   std::mt19937 generator;
@@ -75,7 +76,7 @@ std::vector<HostTensor> make_inputs(const Arguments& arguments, const std::vecto
       fill(tensor, [&](int64_t number) { return static_cast<double>(elements[number]); });
       continue;
     }
-    if (std::accumulate(tensor.shape.begin(), tensor.shape.end(), 1.0, std::multiplies<double>()) > kMostElements)
+    if (why_impossible(tensor.shape) || tensor.count() > kMostFilled)
       fail(ErrorKind::InvalidArgument, "the shape {} of '{}' is too large", join(tensor.shape, "x"), input.name);
     if (!files.contains(input.name)) {
       // The first is 1, so that a mask hides not everything.

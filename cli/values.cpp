@@ -6,17 +6,13 @@
 #include <cmath>
 
 #include "base/files.hpp"
+#include "base/spelling.hpp"
 
 namespace kiln::cli {
 namespace {
 
-std::string_view trimmed(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
-  return text.substr(0, text.find_last_not_of(' ') + 1);
-}
-
 std::string unquoted(std::string_view text) {
-  text = trimmed(text);
+  text = without_spaces(text);
   const bool is_quoted = text.size() >= 2 && text.front() == text.back() && (text[0] == '\'' || text[0] == '"');
   return std::string(is_quoted ? text.substr(1, text.size() - 2) : text);
 }
@@ -75,7 +71,7 @@ Sizes read_sizes(std::string_view flag, const std::string& text) {
 int64_t read_bytes(std::string_view flag, std::string_view text, int default_exponent) {
   double number = 0;
   const auto read = std::from_chars(text.data(), text.data() + text.size(), number);
-  std::string unit = lowered(trimmed(text.substr(read.ptr - text.data())));
+  std::string unit = lowered(without_spaces(text.substr(read.ptr - text.data())));
   if (unit.size() > 1 && (unit.substr(1) == "b" || unit.substr(1) == "ib")) unit.resize(1);
   const size_t power = unit.size() == 1 ? std::string_view("bkmg").find(unit) : std::string_view::npos;
   const double bytes = std::ldexp(number, unit.empty() ? default_exponent : 10 * static_cast<int>(power));
@@ -86,10 +82,11 @@ int64_t read_bytes(std::string_view flag, std::string_view text, int default_exp
 
 void add_pools(Pairs& options, const std::string& text) {
   for (const std::string& item : split_list(text)) {
-    const std::string pool = lowered(trimmed(item.substr(0, item.find(':'))));
+    const std::string pool = lowered(without_spaces(item.substr(0, item.find(':'))));
     if ((pool != "workspace" && pool != "tacticsharedmem") || item.find(':') == std::string::npos)
       fail(ErrorKind::InvalidArgument, "--memPoolSize: '{}' is not workspace:SIZE or tacticSharedMem:SIZE", item);
-    const int64_t bytes = read_bytes("--memPoolSize", trimmed(std::string_view(item).substr(item.find(':') + 1)), 20);
+    const int64_t bytes =
+        read_bytes("--memPoolSize", without_spaces(std::string_view(item).substr(item.find(':') + 1)), 20);
     options.emplace_back(pool == "workspace" ? "nv_max_workspace_size" : "nv_max_shared_mem_size",
                          std::to_string(bytes));
   }
@@ -136,9 +133,9 @@ std::optional<Sizes> sizes_of(const kiln_dims& dims) {
 std::vector<std::string> split_list(std::string_view text) {
   std::vector<std::string> items;
   while (!text.empty()) {
-    const std::string_view item = text.substr(0, text.find(','));
+    const std::string_view item = text.substr(0, text.find_first_of(",\n"));
     text.remove_prefix(std::min(item.size() + 1, text.size()));
-    if (!trimmed(item).empty()) items.emplace_back(trimmed(item));
+    if (!without_spaces(item).empty()) items.emplace_back(without_spaces(item));
   }
   return items;
 }
@@ -175,7 +172,8 @@ Pairs options_of(const Arguments& a) {
   if (a.no_tf32 || a.fp16) options.emplace_back("kiln_precision", a.fp16 ? "fp16" : "strict");
   if (!a.specialize.empty()) options.emplace_back("kiln_specialize", a.specialize);
   if (!a.graphs.empty()) options.emplace_back("enable_cuda_graph", a.graphs == "disable" ? "0" : "1");
-  if (!a.weight_budget.empty()) options.emplace_back("nv_weight_streaming_budget", weight_budget_of(a.weight_budget));
+  if (!a.weight_budget.empty())
+    options.emplace_back("nv_weight_streaming_budget", weight_budget_of(unquoted(a.weight_budget)));
   for (const std::string& option : a.options) {
     const size_t equals = option.find('=');
     if (equals == std::string::npos) fail(ErrorKind::InvalidArgument, "--option: '{}' is not KEY=VALUE", option);

@@ -11,6 +11,7 @@
 #include "base/bytes.hpp"
 #include "base/files.hpp"
 #include "base/platform.hpp"
+#include "base/text.hpp"
 #include "model/onnx_file.hpp"
 #include "onnx_runtime.hpp"
 #include "tensors.hpp"
@@ -104,7 +105,7 @@ class Verifier {
       for (const auto& [name, tensor] : actual) {
         const Difference difference = compare(tensor, expected.at(name), arguments_.tolerance);
         const std::string fault = difference.fault.empty() ? why_not_finite(tensor, false) : difference.fault;
-        print(format("{:<4} '{}' with the {} plan: {}\n", fault.empty() ? "ok" : "FAIL", name, plan,
+        print(format("{:<4} '{}' with the {} plan: {}\n", fault.empty() ? "ok" : "FAIL", printable(name), plan,
                      fault.empty() ? format("error {:.2g}", difference.error) : "it " + fault));
         agree = agree && fault.empty();
         diverges_ = diverges_ || !difference.fault.empty();
@@ -158,8 +159,8 @@ class Verifier {
 
   void blame(const Value& value, std::string_view how, const std::string& fault) const {
     print(format("The first node that {} is {} '{}': its output '{}' {}.\n", how,
-                 kiln_network_node_type(network_.get(), value.node), kiln_network_node_name(network_.get(), value.node),
-                 value.name, fault));
+                 kiln_network_node_type(network_.get(), value.node),
+                 printable(kiln_network_node_name(network_.get(), value.node)), printable(value.name), fault));
   }
 
   Ort::Session open(Ort::SessionOptions& options, std::vector<std::string> shown) {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <new>
 
+#include "model/limits.hpp"
 #include "runtime/report.hpp"
-#include "shape/dim.hpp"
 
 struct kiln_buffer {
   std::string content;
@@ -12,6 +12,8 @@ struct kiln_buffer {
 
 namespace kiln {
 namespace {
+
+static_assert(KILN_MAX_RANK == kMaxRank);
 
 thread_local char last_error[2048];  // of fixed size, so that reporting a lack of memory needs none
 
@@ -23,24 +25,6 @@ kiln_status code_of(ErrorKind kind) {
     case ErrorKind::Driver: return KILN_DRIVER_ERROR;
     default: return KILN_INTERNAL_ERROR;
   }
-}
-
-// Of the well-formed UTF-8 sequence at the start, or 0.
-size_t letter_length(std::string_view text) {
-  const auto byte = [&](size_t at) { return at < text.size() ? static_cast<unsigned char>(text[at]) : 0; };
-  const int first = byte(0);
-  const size_t length = first < 0x80   ? 1
-                        : first < 0xC2 ? 0
-                        : first < 0xE0 ? 2
-                        : first < 0xF0 ? 3
-                        : first < 0xF5 ? 4
-                                       : 0;
-  for (size_t at = 1; at < length; ++at) {
-    const int low = at == 1 && first == 0xE0 ? 0xA0 : at == 1 && first == 0xF0 ? 0x90 : 0x80;
-    const int high = at == 1 && first == 0xED ? 0x9F : at == 1 && first == 0xF4 ? 0x8F : 0xBF;
-    if (byte(at) < low || byte(at) > high) return 0;
-  }
-  return length;
 }
 
 }  // namespace
@@ -81,12 +65,7 @@ std::optional<std::vector<int64_t>> declared_shape(const kiln_dims* dims) {
   if (rank < 0 || rank > KILN_MAX_RANK)
     fail(ErrorKind::InvalidArgument, "a shape has rank {}, and the limit is {}", rank, KILN_MAX_RANK);
   std::vector<int64_t> shape(dims->sizes, dims->sizes + rank);
-  double elements = 1;
-  for (const int64_t size : shape) {
-    elements *= static_cast<double>(std::max<int64_t>(size, 1));
-    if (size < -1 || elements > kSizeRange.max)
-      fail(ErrorKind::InvalidArgument, "the shape [{}] is impossible", join(shape));
-  }
+  if (why_impossible(shape, true)) fail(ErrorKind::InvalidArgument, "the shape [{}] is impossible", join(shape));
   return shape;
 }
 
@@ -113,18 +92,6 @@ kiln_dims dims_of(const std::optional<std::vector<int64_t>>& shape) {
 void give_buffer(kiln_buffer** result, std::string content) {
   kiln_buffer*& place = KILN_ARGUMENT(result);
   place = new kiln_buffer{std::move(content)};
-}
-
-// A model's names may be any bytes, and JSON must be UTF-8.
-std::string json_string(std::string_view text) {
-  std::string quoted = "\"";
-  while (!text.empty()) {
-    const auto first = static_cast<unsigned char>(text[0]);
-    const size_t length = first == '"' || first == '\\' || first < ' ' ? 0 : letter_length(text);
-    quoted += length > 0 ? std::string(text.substr(0, length)) : format("\\u{:04x}", static_cast<int>(first));
-    text.remove_prefix(std::max<size_t>(length, 1));
-  }
-  return quoted + '"';
 }
 
 }  // namespace kiln

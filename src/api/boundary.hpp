@@ -7,6 +7,7 @@
 
 #include "base/error.hpp"
 #include "base/tensor.hpp"
+#include "base/text.hpp"
 #include "kiln/kiln.h"
 
 // What every C function needs: no exception may leave it, and none of its arguments is trusted.
@@ -57,7 +58,6 @@ kiln_dims dims_of(std::span<const int64_t> shape);
 kiln_dims dims_of(const std::optional<std::vector<int64_t>>& shape);
 
 void give_buffer(kiln_buffer** result, std::string content);
-std::string json_string(std::string_view text);
 
 }  // namespace kiln
 

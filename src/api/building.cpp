@@ -21,6 +21,8 @@ void check_names(const Model& model) {
   Names names;
   for (const std::vector<ModelValue>* values : {&model.inputs, &model.outputs}) {
     for (const ModelValue& value : *values) {
+      if (value.name.find('\0') != std::string::npos)
+        fail(ErrorKind::InvalidArgument, "the name '{}' has a zero byte, so no C string can refer to it", value.name);
       if (names.insert(value.name).second) continue;
       fail(ErrorKind::InvalidArgument, "'{}' stands twice among the inputs and outputs; pass it through an Identity",
            value.name);
@@ -141,7 +143,7 @@ void require_supported(const Model& model) {
     problems[kMostListed] = format("and {} more, which `kiln explain` lists", problems.size() - kMostListed);
     problems.resize(kMostListed + 1);
   }
-  throw Error(ErrorKind::Unsupported, join(problems, "\n"));
+  throw Error(ErrorKind::Unsupported, join(problems, "\n", printable));
 }
 
 }  // namespace kiln

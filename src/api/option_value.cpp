@@ -6,6 +6,8 @@
 #include <optional>
 
 #include "base/error.hpp"
+#include "base/spelling.hpp"
+#include "model/limits.hpp"
 
 namespace kiln {
 namespace {
@@ -20,17 +22,6 @@ bool remove_suffix(std::string_view& text, std::string_view suffix) {
   if (!text.ends_with(suffix)) return false;
   text.remove_suffix(suffix.size());
   return true;
-}
-
-std::string_view without_spaces(std::string_view text) {
-  for (size_t before = 0; before != text.size();) {
-    before = text.size();
-    for (const std::string_view space : {" ", "\t", "\r", "\n", "\xC2\xA0", "\xEF\xBB\xBF"}) {
-      remove_prefix(text, space);
-      remove_suffix(text, space);
-    }
-  }
-  return text;
 }
 
 bool is_one_of(std::string_view text, std::initializer_list<std::string_view> words) {
@@ -49,8 +40,8 @@ std::optional<Number> parse_all(std::string_view text, Base... base) {
 std::string without_digit_separators(std::string_view text) {
   std::string digits;
   for (size_t i = 0; i < text.size(); ++i) {
-    const size_t group_end = std::min(text.find_first_not_of("0123456789", i + 1), text.size());
-    const bool separates = text[i] == '_' || (text[i] == ',' && group_end == i + 4);
+    const auto group_end = [&] { return std::min(text.find_first_not_of("0123456789", i + 1), text.size()); };
+    const bool separates = text[i] == '_' || (text[i] == ',' && group_end() == i + 4);
     if (i == 0 || !separates) digits += text[i];
   }
   return digits;
@@ -177,7 +168,7 @@ std::vector<std::string> OptionValue::list(std::string_view separators) const {
 
 std::vector<ShapeHint> OptionValue::shapes() const {
   std::vector<ShapeHint> sets;
-  for (const std::string& item : list(",;")) {
+  for (const std::string& item : list(",;\n")) {
     const size_t colon = item.rfind(':');  // a name may have colons of its own
     if (colon == std::string::npos || colon == 0) reject();
     std::vector<int64_t> sizes;
@@ -186,6 +177,7 @@ std::vector<ShapeHint> OptionValue::shapes() const {
       if (!value || *value < 0) reject();
       sizes.push_back(*value);
     }
+    if (why_impossible(sizes)) reject();
     const std::string name(trimmed(std::string_view(item).substr(0, colon)));
     auto lacking = std::ranges::find_if(sets, [&](const ShapeHint& set) { return !set.contains(name); });
     if (lacking == sets.end()) lacking = sets.emplace(sets.end());

@@ -1,9 +1,12 @@
 #include "base/error.hpp"
 
+#include "base/text.hpp"
+
 namespace kiln {
 
 void throw_error(ErrorKind kind, fmt::string_view pattern, fmt::format_args args) {
-  throw Error(kind, kiln::vformat(pattern, args));
+  // Names come into it, and a zero byte in one would end it.
+  throw Error(kind, printable_lines(kiln::vformat(pattern, args)));
 }
 
 void throw_broken_invariant(const char* condition, const char* file, int line) {

@@ -9,6 +9,7 @@
 
 #include "base/error.hpp"
 #include "graph/scalar.hpp"
+#include "graph/type_mismatch.hpp"
 
 namespace kiln {
 
@@ -49,6 +50,10 @@ Expr make(Expr::Node node) {
     node.fingerprint = node.fingerprint.then(operand.fingerprint());
   }
   return Expr(std::make_shared<const Expr::Node>(std::move(node)));
+}
+
+void expect_type(const Expr& x, DType type) {
+  if (x.type() != type) throw TypeMismatch(format("{} stands where {} is needed", x.type(), type));
 }
 
 Expr boolean(bool value) { return integer_constant(DType::Bool, value ? 1 : 0); }
@@ -118,7 +123,8 @@ std::optional<Expr> apply_identity(Op op, const Expr& a, const Expr& b) {
 }
 
 Expr choose(Op op, const Expr& condition, const Expr& if_true, const Expr& if_false) {
-  KILN_ASSERT(condition.type() == DType::Bool && if_true.type() == if_false.type());
+  expect_type(condition, DType::Bool);
+  expect_type(if_false, if_true.type());
   if (condition.op() == Op::Constant) return condition.is_constant(0) ? if_false : if_true;
   if (if_true == if_false) return if_true;
   return make({op, if_true.type(), {condition, if_true, if_false}});
@@ -264,7 +270,7 @@ Expr constant(DType type, double value) { return constant(convert({DType::F64, 0
 Expr integer_constant(DType type, int64_t value) { return constant(convert({DType::I64, value}, compute_type(type))); }
 
 Expr load(ValueId value, DType storage_type, std::vector<Expr> position) {
-  for (const Expr& index : position) KILN_ASSERT(index.type() == DType::I64);
+  for (const Expr& index : position) expect_type(index, DType::I64);
   return make({Op::Load, compute_type(storage_type), std::move(position), storage_type, value});
 }
 
@@ -303,7 +309,8 @@ Expr custom(std::shared_ptr<const std::string> code, DType type, std::vector<Exp
 }
 
 Expr apply(Op op, const Expr& x) {
-  KILN_ASSERT(op >= Op::Neg && op < Op::Add && (op < Op::Floor || is_float(x.type())));
+  KILN_ASSERT(op >= Op::Neg && op < Op::Add);
+  if (op >= Op::Floor && !is_float(x.type())) expect_type(x, DType::F32);
   if (x.op() == Op::Constant) return constant(compute(op, x.scalar()));
   if (x.is_dim() && op == Op::Neg) return -x.dim();
   if (x.is_dim() && op == Op::Abs) return max(x.dim(), -x.dim());
@@ -312,7 +319,8 @@ Expr apply(Op op, const Expr& x) {
 }
 
 Expr apply(Op op, const Expr& a, const Expr& b) {
-  KILN_ASSERT(op >= Op::Add && a.type() == b.type());
+  KILN_ASSERT(op >= Op::Add);
+  expect_type(b, a.type());
   if (a.op() == Op::Constant && b.op() == Op::Constant) return constant(compute(op, a.scalar(), b.scalar()));
   if (a.is_dim() && b.is_dim()) {
     if (const std::optional<Expr> simple = apply_to_dims(op, a.dim(), b.dim())) return *simple;

@@ -9,6 +9,7 @@
 #include "base/hash.hpp"
 #include "base/parallel.hpp"
 #include "base/platform.hpp"
+#include "model/limits.hpp"
 #include "model/onnx_file.hpp"
 #include "model/traversal.hpp"
 #include "model/wire.hpp"

@@ -23,9 +23,6 @@ using ExternalSource = std::function<std::optional<Bytes>(const std::string& loc
 // Maps files in the folder of a model, whose path is empty if it came from memory.
 ExternalSource files_beside(const std::string& model_path);
 
-// Throws for a size that is negative, or for more elements than any memory holds.
-void check_shape(const std::string& name, const std::vector<int64_t>& shape);
-
 struct OnnxFile {
   Model model;
   std::map<std::string, ModelValue, std::less<>> declared;  // what the file says of values inside the main graph

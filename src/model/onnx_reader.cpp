@@ -1,13 +1,14 @@
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <cstring>
 #include <tuple>
 
 #include "base/error.hpp"
 #include "base/files.hpp"
+#include "model/limits.hpp"
 #include "model/onnx_fields.hpp"
 #include "model/onnx_file.hpp"
+#include "model/onnx_functions.hpp"
 #include "model/traversal.hpp"
 #include "model/wire.hpp"
 
@@ -20,13 +21,7 @@ using Opsets = std::map<std::string, int, std::less<>>;
 using Attributes = decltype(ModelNode::attributes);
 using NamedTensor = std::pair<std::string, Tensor>;
 
-constexpr int kDeepestNesting = 64;
-// Functions that call functions can make a small file stand for any number of nodes.
-constexpr int64_t kMostNodes = 1 << 20;
-constexpr double kMostElements = 0x1p40;
 constexpr int64_t kLargestSparseBytes = int64_t{2} << 30;
-
-std::string plain_domain(std::string domain) { return domain == "ai.onnx" ? "" : std::move(domain); }
 
 int small_number(int64_t number) { return static_cast<int>(std::clamp<int64_t>(number, 0, 255)); }
 
@@ -105,9 +100,10 @@ class Reader {
     for (const Field& field : fields_of(file_.view())) {
       if (field.number == onnx::model::kGraph) graph = field.bytes();
       if (field.number == onnx::model::kOpset) add_opset(opsets, field.bytes());
-      if (field.number == onnx::model::kFunction) note_function(field.bytes());
+      if (field.number == onnx::model::kFunction) functions_.add(field.bytes());
     }
     if (!graph) throw protozero::end_of_buffer_exception();
+    functions_.check_expansion(*graph);
     result_.model = read_graph(*graph, {opsets, {}, 0});
     return std::move(result_);
   }
@@ -120,21 +116,10 @@ class Reader {
     int depth;
 
     Frame deeper(const Opsets& its_opsets, const Attributes& its_arguments) const {
-      if (depth >= kDeepestNesting)
-        fail(ErrorKind::InvalidArgument, "graphs or functions are nested more than {} deep", kDeepestNesting);
+      check_nesting(depth + 1);
       return {its_opsets, its_arguments, depth + 1};
     }
   };
-
-  void note_function(std::string_view message) {
-    std::array<std::string, 3> key;
-    for (const Field& field : fields_of(message)) {
-      if (field.number == onnx::function::kDomain) key[0] = plain_domain(field.text());
-      if (field.number == onnx::function::kName) key[1] = field.text();
-      if (field.number == onnx::function::kOverload) key[2] = field.text();
-    }
-    functions_[key] = message;
-  }
 
   // Nothing if the source withholds them.
   std::optional<Bytes> external_bytes(const std::string& name, const ExternalData& place, uint64_t wanted) {
@@ -149,6 +134,15 @@ class Reader {
            length, place.offset, place.location, source->size);
     }
     return source->part(source->view().substr(place.offset, length));
+  }
+
+  // A sparse tensor may have any size, and one in a function is unpacked for each call.
+  void note_unpacked(const std::string& name, int64_t bytes) {
+    const int64_t limit = (int64_t{256} << 20) + 1024 * static_cast<int64_t>(file_.size);
+    unpacked_bytes_ += bytes;
+    if (unpacked_bytes_ <= limit) return;
+    fail(ErrorKind::InvalidArgument, "with '{}', the tensors of a file of {} bytes unpack to more than its limit of {}",
+         name, file_.size, limit);
   }
 
   NamedTensor read_tensor(std::string_view message) {
@@ -191,6 +185,7 @@ class Reader {
     } else if (!bytes) {
       // Each integer holds one element's bits, or a byte of elements that are narrower.
       const auto width = static_cast<size_t>(Tensor{tensor.type, {1}}.byte_count());
+      note_unpacked(name, static_cast<int64_t>(listed.size() + integers.size() * width));
       for (const int64_t& integer : integers) listed.append(reinterpret_cast<const char*>(&integer), width);
       bytes = Bytes::from(std::move(listed));
     }
@@ -219,6 +214,7 @@ class Reader {
     const std::vector<int64_t> sizes = indices.shape.size() == 2 ? dense.shape : std::vector{dense.element_count()};
     bool is_sound = values.data && indices.data && width > 0 && indices.type == DType::I64 &&
                     indices.element_count() == count * std::ssize(sizes) && dense.byte_count() <= kLargestSparseBytes;
+    if (is_sound) note_unpacked(name, dense.byte_count());
     std::string bytes(is_sound ? dense.byte_count() : 0, '\0');
     const std::byte* next_index = indices.data.get();
     for (int64_t element = 0; is_sound && element < count; ++element) {
@@ -269,7 +265,9 @@ class Reader {
     }
     if (!reference.empty()) {
       const auto given = frame.arguments.find(reference);
-      if (given != frame.arguments.end()) attributes[name] = given->second;
+      if (given == frame.arguments.end()) return;
+      functions_.note_copy(given->second);
+      attributes[name] = given->second;
       return;
     }
     std::vector<float> floats(reals.size() / sizeof(float));
@@ -311,9 +309,9 @@ class Reader {
     // ONNX Runtime's own domain need not be imported, and has one version.
     if (node.opset == 0) node.opset = imported != frame.opsets.end() ? imported->second : node.domain.empty() ? 0 : 1;
 
-    const auto function = functions_.find({node.domain, node.op_type, overload});
-    if (function != functions_.end() && !(is_operator_ && is_operator_(node))) {
-      inline_call(model, std::move(node), function->second, frame);
+    const std::string_view* const function = functions_.find(node, overload);
+    if (function && !(is_operator_ && is_operator_(node))) {
+      inline_call(model, std::move(node), *function, frame);
     } else if (std::optional<Tensor> constant = value_of_constant(node)) {
       model.initializers[node.outputs[0]] = std::move(*constant);
     } else {
@@ -325,6 +323,7 @@ class Reader {
     namespace fields = onnx::function;
     const std::string prefix = format("{}.{}/", call.name.empty() ? call.op_type : call.name, nodes_);
     const std::vector<Field> parts = fields_of(function);
+    functions_.note_bytes(parts.size() * sizeof(Field) + frame.opsets.size() * sizeof(Opsets::value_type));
     Opsets opsets = frame.opsets;
     Attributes defaults;
     std::map<std::string, std::string> actual;
@@ -338,6 +337,10 @@ class Reader {
       if (field.number == fields::kOutput) results.push_back(field.text());
     }
     call.attributes.merge(defaults);
+    size_t longest_name = prefix.size();
+    for (const std::string& name : call.inputs) longest_name = std::max(longest_name, name.size());
+    for (const std::string& name : call.outputs) longest_name = std::max(longest_name, name.size());
+    functions_.note_bytes(results.size() * longest_name);
     // A result may be an argument, or stand twice, and then needs a node of its own.
     for (size_t number = 0; number < std::min(results.size(), call.outputs.size()); ++number) {
       const std::string& output = call.outputs[number];
@@ -350,6 +353,7 @@ class Reader {
     for (const Field& field : parts) {
       if (field.number == fields::kNode) add_node(body, field.bytes(), inner);
     }
+    functions_.note_copy(body, longest_name);
     rename_values(body, [&](const std::string& name) { return actual.contains(name) ? actual[name] : prefix + name; });
     model.initializers.merge(body.initializers);
     for (ModelNode& node : body.nodes) {
@@ -378,9 +382,7 @@ class Reader {
     }
     std::erase_if(model.inputs, [&](const ModelValue& input) { return model.initializers.contains(input.name); });
     for (const ModelValue& input : model.inputs) {
-      std::vector<int64_t> fixed_sizes = input.shape.value_or(std::vector<int64_t>());
-      std::erase(fixed_sizes, -1);
-      check_shape(input.name, fixed_sizes);
+      if (input.shape) check_shape(input.name, *input.shape, true);
     }
     sort_nodes(model);
     return model;
@@ -389,22 +391,14 @@ class Reader {
   const Bytes& file_;
   const ExternalSource& external_;
   const std::function<bool(const ModelNode&)>& is_operator_;
-  std::map<std::array<std::string, 3>, std::string_view> functions_;  // by domain, name and overload
+  OnnxFunctions functions_;
   std::map<std::string, std::optional<Bytes>> sources_;
   int64_t nodes_ = 0;
+  int64_t unpacked_bytes_ = 0;
   OnnxFile result_;
 };
 
 }  // namespace
-
-void check_shape(const std::string& name, const std::vector<int64_t>& shape) {
-  double elements = 1;
-  for (const int64_t size : shape) {
-    elements *= static_cast<double>(std::max<int64_t>(size, 1));
-    if (size < 0 || elements > kMostElements)
-      fail(ErrorKind::InvalidArgument, "the tensor '{}' has the impossible shape [{}]", name, join(shape));
-  }
-}
 
 ExternalSource files_beside(const std::string& model_path) {
   return [model_path](const std::string& location) {

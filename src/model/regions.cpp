@@ -20,7 +20,7 @@ const T* find_attribute(const ModelNode& node, std::string_view name) {
 
 const Model& body_of(const ModelNode& node, std::string_view name) {
   const auto* body = find_attribute<std::shared_ptr<const Model>>(node, name);
-  if (!body) fail(ErrorKind::InvalidArgument, "{} '{}': it has no {}", node.op_type, node.name, name);
+  if (!body) fail(ErrorKind::InvalidArgument, "{}: it has no {}", describe(node), name);
   return **body;
 }
 
@@ -42,14 +42,16 @@ Constants visible_in(const Model& model, Constants outer) {
 
 bool is_true_constant(const Constants& constants, std::string_view name) {
   const auto found = constants.find(name);
-  return found != constants.end() && found->second.byte_count() == 1 && *found->second.data != std::byte{0};
+  if (found == constants.end() || !found->second.data) return false;
+  return found->second.byte_count() == 1 && *found->second.data != std::byte{0};
 }
 
 bool never_ends_loop(const Model& body, const Constants& outer) {
   if (body.inputs.size() < 2 || body.outputs.empty()) return false;
   std::string condition = body.outputs[0].name;
   for (auto node = body.nodes.rbegin(); node != body.nodes.rend(); ++node) {
-    if (node->op_type == "Identity" && node->outputs.at(0) == condition) condition = node->inputs.at(0);
+    const bool passes_on = node->op_type == "Identity" && !node->inputs.empty() && !node->outputs.empty();
+    if (passes_on && node->outputs[0] == condition) condition = node->inputs[0];
   }
   return condition == body.inputs[1].name || is_true_constant(visible_in(body, outer), condition);
 }
@@ -57,6 +59,7 @@ bool never_ends_loop(const Model& body, const Constants& outer) {
 bool is_short_loop(const ModelNode& loop, const Constants& constants) {
   const auto limit = loop.inputs.empty() ? constants.end() : constants.find(loop.inputs[0]);
   if (limit == constants.end() || limit->second.type != DType::I64 || limit->second.element_count() != 1) return false;
+  if (!limit->second.data) return false;  // stripped
   int64_t trips = 0;
   std::memcpy(&trips, limit->second.data.get(), sizeof trips);
   return trips <= kMostUnrolledTrips && never_ends_loop(body_of(loop, "body"), constants);
@@ -142,6 +145,8 @@ Region cut(const Model& model, const Constants& outer, Names containers, bool is
 
 DrivenNode cut_node(const ModelNode& node, const Constants& constants, Names containers) {
   const auto cut_body = [&](const Model& body) { return cut(body, constants, containers); };
+  const bool needs_input = node.op_type == "If" || node.op_type == "SequenceMap";
+  if (needs_input && node.inputs.empty()) fail(ErrorKind::InvalidArgument, "{}: input 0 is missing", describe(node));
   if (node.op_type == "If")
     return {node, {cut_body(body_of(node, "then_branch")), cut_body(body_of(node, "else_branch"))}};
   if (node.op_type == "Scan") return {node, {cut_body(body_that_takes_slices(node))}};

@@ -4,9 +4,16 @@
 #include <queue>
 
 #include "base/error.hpp"
+#include "base/text.hpp"
 
 namespace kiln {
 namespace {
+
+// Each primitive and each check of a node keeps a copy of its description.
+std::string shown(std::string_view name) {
+  constexpr size_t kLongest = 500;
+  return name.size() <= kLongest ? printable(name) : printable(name.substr(0, kLongest)) + "...";
+}
 
 void edit_bodies(ModelNode& node, const std::function<void(Model&)>& edit) {
   for (auto& [name, attribute] : node.attributes) {
@@ -29,8 +36,9 @@ void visit_weights(Model& model, const WeightVisitor& visit, std::map<std::strin
 }  // namespace
 
 std::string describe(const ModelNode& node) {
-  if (!node.name.empty()) return format("{} '{}'", node.op_type, node.name);
-  return node.outputs.empty() ? node.op_type : format("{} (output '{}')", node.op_type, node.outputs[0]);
+  const std::string type = shown(node.op_type);
+  if (!node.name.empty()) return format("{} '{}'", type, shown(node.name));
+  return node.outputs.empty() ? type : format("{} (output '{}')", type, shown(node.outputs[0]));
 }
 
 std::vector<const Model*> bodies_of(const ModelNode& node) {

@@ -1,5 +1,7 @@
 #include "model/wire.hpp"
 
+#include "base/error.hpp"
+
 namespace kiln::wire {
 
 using Type = protozero::pbf_wire_type;
@@ -27,6 +29,14 @@ void Field::add_fixed(std::string& elements) const {
 }
 
 std::vector<Field> fields_of(std::string_view message) {
+  // A field of two bytes takes 32 here, so a large message is counted first.
+  constexpr size_t kMostFields = 1 << 24;
+  size_t count = 0;
+  protozero::pbf_reader counter(message.data(), message.size());
+  for (; message.size() > 2 * kMostFields && counter.next(); counter.skip()) {
+    if (++count > kMostFields)
+      fail(ErrorKind::InvalidArgument, "a part of the file has more than {} fields", kMostFields);
+  }
   std::vector<Field> fields;
   for (protozero::pbf_reader reader(message.data(), message.size()); reader.next();) {
     Field& field = fields.emplace_back(Field{reader.tag(), reader.wire_type()});

@@ -9,6 +9,7 @@ namespace {
 
 // The fields of `bits` that are packed along the last axis of some bytes, the lowest first.
 Operand unpacked(Context& c, const Operand& bytes, const Shape& byte_shape, int64_t bits) {
+  if (bytes.type != DType::U8) c.reject("its codes are {}, and must be packed in u8", bytes.type);
   const int64_t per_byte = 8 / bits;
   const Shape shape = replaced(byte_shape, std::ssize(byte_shape) - 1, byte_shape.back() * per_byte);
   const DType type = bits == 8 ? DType::U8 : DType::U4;

@@ -4,13 +4,15 @@
 #include <limits>
 #include <tuple>
 
+#include "graph/type_mismatch.hpp"
+#include "model/regions.hpp"
 #include "ops/lowering.hpp"
 
 namespace kiln {
 namespace {
 
-// How many elements of one tensor the host works out on demand.
-constexpr int64_t kMostHostElements = 1 << 16;
+// How many elements of one tensor the host works out on demand. Only the lengths of parts can rightly be many.
+int64_t most_host_elements(const ModelNode& node) { return node.op_type.starts_with("Split") ? kLongestSplit : 256; }
 
 Expr converted(const Expr& body, DType type) { return body.type() == compute_type(type) ? body : cast(body, type); }
 
@@ -125,19 +127,39 @@ std::vector<Operand> Context::inputs() const {
 // A count that wrapped around would be given too little memory, or too few steps. Of counts that differ only by a
 // constant factor, the largest is checked.
 void Context::require_countable(const Shape& shape) {
+  if (shape.size() > 2 * size_t{kMaxRank})
+    reject("the result has rank {}, and the limit is {}", shape.size(), kMaxRank);
+  // Strides are products of some of the sizes, so an empty axis excuses nothing.
+  double fixed_count = 1;
+  for (const Dim& size : shape) {
+    if (size.is_constant() && size.constant() < 0) reject("a size would be {}", size);
+    if (size.is_constant() && size != 0) fixed_count *= static_cast<double>(size.constant());
+  }
+  const auto refuse_unless = [&](const Expr& fits) {
+    require(fits, format("a result of shape {} is too large", placeholders(shape)), shape);
+  };
+  if (fixed_count > static_cast<double>(kMostElements)) refuse_unless(truth(false));
+  lowering_.spend(0);
   if (!lowering_.is_largest_count(shape)) return;
   Expr count = constant(DType::F64, 1);
   for (const Dim& size : shape) count = count * cast(size, DType::F64);
   const Expr fits = less_equal(count, like(count, static_cast<double>(kSizeRange.max)));
-  if (!fits.is_constant(1)) require(fits, format("a result of shape {} is too large", placeholders(shape)), shape);
+  if (!fits.is_constant(1)) refuse_unless(fits);
 }
 
 void Context::set_output(int number, const Operand& value) {
   if (!wants_output(number)) return;
   if (value.rank() > kMaxRank) reject("the result has rank {}, and the limit is {}", value.rank(), kMaxRank);
-  std::string& name = graph().values[value.id].name;
-  if (name.empty()) name = node_.outputs[number];
-  set_binding(number, Binding::of(value.id));
+  ValueId id = value.id;
+  if (std::ranges::any_of(value.shape, is_unwieldy)) {
+    Shape tamed = value.shape;
+    for (Dim& size : tamed) size = lowering_.symbols().tamed_size(size);
+    id = map(value.type, tamed, [&](const Index& i) { return value.load(i); }).id;
+  }
+  constexpr size_t kLongestName = 500;  // it is for dumps, and each trip of an unrolled loop has a copy
+  std::string& name = graph().values[id].name;
+  if (name.empty()) name = node_.outputs[number].substr(0, kLongestName);
+  set_binding(number, Binding::of(id));
 }
 
 // ---- Attributes
@@ -179,7 +201,9 @@ std::vector<std::string> Context::texts(std::string_view name) const {
 
 const Tensor& Context::tensor(std::string_view name) const {
   if (!has(name)) reject("attribute {} is missing", name);
-  return *find<Tensor>(name);
+  const Tensor& value = *find<Tensor>(name);
+  if (!is_known(value.type)) reject("attribute {} has ONNX element type {}", name, static_cast<int>(value.type));
+  return value;
 }
 
 const Model& Context::body(std::string_view name) const {
@@ -202,6 +226,7 @@ int Context::axis(int64_t axis, int rank) const {
 }
 
 std::vector<int> Context::axes(const std::vector<int64_t>& axes, int rank) const {
+  if (rank > 2 * kMaxRank) reject("the result has rank {}, and the limit is {}", rank, kMaxRank);
   std::vector<int> normalized;
   for (const int64_t given : axes) {
     if (std::ranges::count(normalized, axis(given, rank)) > 0) reject("axis {} is given twice", given);
@@ -213,8 +238,6 @@ std::vector<int> Context::axes(const std::vector<int64_t>& axes, int rank) const
 // ---- Building
 
 Operand Context::map(DType type, Shape shape, const Graph::MapBody& body) {
-  if (shape.size() > 2 * size_t{kMaxRank})
-    reject("the result has rank {}, and the limit is {}", shape.size(), kMaxRank);
   require_countable(shape);
   const ValueId id = graph().add_map(type, std::move(shape), [&](const Index& i) { return converted(body(i), type); });
   lowering_.fold(id);
@@ -235,7 +258,13 @@ Operand Context::matmul(DType type, Shape shape, Dim depth, DType operand_type, 
                         const Graph::MatMulOperand& b) {
   if (depth == 0) return map(type, std::move(shape), [&](const Index&) { return constant(type, 0); });
   require_countable(shape);
-  return lowering_.operand(graph().add_matmul(type, std::move(shape), std::move(depth), operand_type, a, b));
+  require_countable({depth});
+  const ValueId id = graph().add_matmul(type, std::move(shape), std::move(depth), operand_type, a, b);
+  for (const Expr* factor : expressions_of(graph().nodes.back().primitive)) {
+    if (factor->type() != compute_type(operand_type))
+      throw TypeMismatch(format("{} is multiplied with {}", operand_type, factor->type()));
+  }
+  return lowering_.operand(id);
 }
 
 std::vector<Operand> Context::add(Primitive primitive, const std::vector<Operand>& operands,
@@ -243,6 +272,11 @@ std::vector<Operand> Context::add(Primitive primitive, const std::vector<Operand
   for (const Graph::Type& result : results) require_countable(result.shape);
   std::vector<ValueId> ids;
   for (const Operand& operand : operands) ids.push_back(operand.id);
+  if (std::holds_alternative<Conv>(primitive)) {
+    if (compute_type(operands[0].type) != compute_type(operands[1].type))
+      throw TypeMismatch(format("{} is multiplied with {}", operands[0].type, operands[1].type));
+    ids[1] = convert(operands[1], operands[0].type).id;
+  }
   std::vector<Operand> outputs;
   for (const ValueId id : graph().add_node(std::move(primitive), std::move(ids), std::move(results))) {
     outputs.push_back(lowering_.operand(id));
@@ -289,8 +323,10 @@ Operand Context::convert(const Operand& x, DType type) {
 std::vector<Expr> Context::host_elements(const Operand& x) {
   Shape shape;
   for (const Dim& size : x.shape) shape.emplace_back(fixed(size));
+  require_countable(shape);
   const int64_t count = product(shape).constant();
-  if (count > kMostHostElements) reject("a tensor of {} elements is far too long for sizes or axes", count);
+  if (count > most_host_elements(node_)) reject("a tensor of {} elements is far too long for sizes or axes", count);
+  lowering_.spend(count);
   std::vector<Expr> elements;
   for (int64_t number = 0; number < count; ++number) {
     elements.push_back(lowering_.resolver().demand(x.id, unflatten(number, shape)));
@@ -312,17 +348,6 @@ Shape Context::host_dims(const Operand& x) {
 Dim Context::host_dim(const Operand& x) { return to_dim(host_element(x)); }
 
 Dim Context::to_dim(const Expr& without_loads, Range range) { return lowering_.symbols().to_dim(without_loads, range); }
-
-std::optional<std::vector<Expr>> Context::known_elements(const Operand& x) const {
-  const std::optional<int64_t> count = small_count(x.shape);
-  if (!count) return std::nullopt;
-  std::vector<Expr> elements;
-  for (int64_t number = 0; number < *count; ++number) {
-    elements.push_back(lowering_.resolver().known(x.id, unflatten(number, x.shape)));
-    if (!elements.back()) return std::nullopt;
-  }
-  return elements;
-}
 
 Dim Context::read_back(const Operand& size, Range range) {
   add(ReadBack{static_cast<int>(graph().symbols.size())}, {size}, {});
@@ -377,6 +402,12 @@ Dim Context::size(const Dim& dim, std::string_view what) {
   if (provably_le(0, dim) && dim.range().max < std::numeric_limits<int64_t>::max()) return dim;
   require(in_range(dim, kSizeRange.max + 1), std::string(what) + " would be {}", {dim});
   return max(dim, 0);
+}
+
+Dim Context::times(const Dim& a, const Dim& b) {
+  constexpr double kSafe = 0x1p62;
+  if (static_cast<double>(a.range().max) * static_cast<double>(b.range().max) > kSafe) require_countable({a, b});
+  return a * b;
 }
 
 Shape Context::broadcast(const Shape& a, const Shape& b) {

@@ -105,8 +105,6 @@ class Context {
   Shape host_dims(const Operand& x);
   Dim host_dim(const Operand& x);
   Dim to_dim(const Expr& without_loads, Range range = {});  // `range` must hold for a run that meets the requirements
-  // The elements, if the tensor is small and they follow from constants and sizes alone.
-  std::optional<std::vector<Expr>> known_elements(const Operand& x) const;
   // Reads back a size that a kernel has computed, as an I64 tensor of one element.
   Dim read_back(const Operand& size, Range range = kSizeRange);
   // For what the graph's structure depends on: anything that is not constant becomes a guard.
@@ -126,6 +124,8 @@ class Context {
   Operand expect(const Operand& x, const Shape& shape, std::string_view name);
   // Requires a computed size to be neither negative nor absurdly large.
   Dim size(const Dim& dim, std::string_view what);
+  // The product of two sizes, which must not be absurdly large either. Plain multiplication would wrap around.
+  Dim times(const Dim& a, const Dim& b);
   Shape broadcast(const Shape& a, const Shape& b);
   // Requires `x` to broadcast to `shape` without growing it.
   void expect_broadcast(const Operand& x, const Shape& shape, std::string_view name);

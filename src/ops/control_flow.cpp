@@ -14,16 +14,20 @@ constexpr int64_t kMostLoweredTrips = 4096;
 
 bool is_true(Context& c, const Binding& condition) { return c.fixed(c.host_dim(c.operand(condition))) != 0; }
 
-std::vector<Binding> run_body(Context& c, std::string_view name, const std::vector<Binding>& inputs, size_t outputs) {
+const Model& body_with(const Context& c, std::string_view name, size_t outputs) {
   const Model& body = c.body(name);
   if (body.outputs.size() != outputs)
     c.reject("its {} has {} outputs instead of {}", name, body.outputs.size(), outputs);
+  return body;
+}
+
+std::vector<Binding> run_body(Context& c, const Model& body, const std::vector<Binding>& inputs) {
   return c.lowering().inline_body(body, c.scope(), inputs);
 }
 
 void lower_if(Context& c) {
   const std::vector<Binding> outputs =
-      run_body(c, is_true(c, c.binding(0)) ? "then_branch" : "else_branch", {}, c.output_count());
+      run_body(c, body_with(c, is_true(c, c.binding(0)) ? "then_branch" : "else_branch", c.output_count()), {});
   for (int number = 0; number < c.output_count(); ++number) c.set_binding(number, outputs[number]);
 }
 
@@ -39,6 +43,7 @@ void limit_trips(const Context& c, int64_t trips) {
 // With no trips, only the body's declaration says what one would have given.
 Operand stack_trips(Context& c, const std::vector<Operand>& trips, const ModelValue& declared, int64_t axis) {
   if (!trips.empty()) return stack(c, trips, c.axis(axis, trips[0].rank() + 1));
+  if (!is_known(declared.type)) c.reject("it makes no trip, and its body declares no type for '{}'", declared.name);
   Shape shape;
   for (const int64_t size : declared.shape.value_or(std::vector<int64_t>{}))
     shape.emplace_back(std::max<int64_t>(size, 0));
@@ -48,6 +53,7 @@ Operand stack_trips(Context& c, const std::vector<Operand>& trips, const ModelVa
 
 void lower_loop(Context& c) {
   const int carried = std::max(c.input_count() - 2, 0);
+  const Model& body = body_with(c, "body", c.output_count() + 1);
   if (c.output_count() < carried) c.reject("it carries {} values but has {} outputs", carried, c.output_count());
   const int64_t limit = c.has_input(0) ? c.fixed(c.host_dim(c.input(0))) : Range().max;
   // The trip's number, the condition and the carried values.
@@ -58,7 +64,7 @@ void lower_loop(Context& c) {
   for (int64_t trip = 0; trip < limit && is_true(c, state[1]); ++trip) {
     limit_trips(c, trip);
     state[0] = scalar(c, DType::I64, trip);
-    const std::vector<Binding> outputs = run_body(c, "body", state, c.output_count() + 1);
+    const std::vector<Binding> outputs = run_body(c, body, state);
     std::copy_n(outputs.begin(), carried + 1, state.begin() + 1);
     for (size_t number = 0; number < collected.size(); ++number)
       collected[number].push_back(c.operand(outputs[1 + carried + number]));
@@ -67,15 +73,17 @@ void lower_loop(Context& c) {
     if (number < carried) {
       c.set_binding(number, state[number + 2]);
     } else {
-      c.set_output(number, stack_trips(c, collected[number - carried], c.body("body").outputs.at(number + 1), 0));
+      c.set_output(number, stack_trips(c, collected[number - carried], body.outputs[number + 1], 0));
     }
   }
 }
 
 void lower_scan(Context& c) {
   const int64_t scanned = c.integer("num_scan_inputs");
+  if (scanned < 1 || scanned > c.input_count() || c.input_count() - scanned > c.output_count())
+    c.reject("num_scan_inputs is {}", scanned);
   const auto carried = static_cast<int>(c.input_count() - scanned);
-  if (scanned < 1 || carried < 0 || carried > c.output_count()) c.reject("num_scan_inputs is {}", scanned);
+  const Model& body = body_with(c, "body", c.output_count());
   std::vector<Binding> state;
   for (int number = 0; number < carried; ++number) state.push_back(c.binding(number));
   std::vector<std::pair<Operand, int>> sources;
@@ -94,7 +102,7 @@ void lower_scan(Context& c) {
       const bool backward = scan_setting(c.node(), "scan_input_directions", state.size() - carried) != 0;
       state.push_back(Binding::of(take(c, x, axis, backward ? trips - 1 - trip : trip).id));
     }
-    state = run_body(c, "body", state, c.output_count());
+    state = run_body(c, body, state);
     for (size_t number = 0; number < collected.size(); ++number)
       collected[number].push_back(c.operand(state[carried + number]));
     state.resize(carried);
@@ -103,7 +111,7 @@ void lower_scan(Context& c) {
   for (size_t number = 0; number < collected.size(); ++number) {
     const int output = carried + static_cast<int>(number);
     if (scan_setting(c.node(), "scan_output_directions", number) != 0) std::ranges::reverse(collected[number]);
-    c.set_output(output, stack_trips(c, collected[number], c.body("body").outputs.at(output),
+    c.set_output(output, stack_trips(c, collected[number], body.outputs[output],
                                      scan_setting(c.node(), "scan_output_axes", number)));
   }
 }

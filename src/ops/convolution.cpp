@@ -45,7 +45,7 @@ Operand convolve(Context& c, const Operand& x, const Operand& weights) {
   const SlidingWindow window(c, kernel, spatial_sizes(c, x));
   const int64_t groups = groups_of(c);
   const Dim filters = per_group(c, weights.shape[0], groups) * groups;
-  const Operand image = with_channels(c, x, weights.shape[1] * groups);
+  const Operand image = with_channels(c, x, c.times(weights.shape[1], groups));
   const Operand taps =
       c.expect(weights, concatenate(Shape{filters, weights.shape[1]}, shape_of(kernel)), "the weights");
   return c.add(Conv{window.strides, window.dilations, window.before, groups}, {image, taps},
@@ -91,7 +91,7 @@ SlidingWindow transposed_window(Context& c, const Operand& x, const Operand& wei
   const std::string auto_pad = c.text("auto_pad");
   for (int axis = 0; axis < window.rank(); ++axis) {
     const int64_t stride = window.strides[axis];
-    const Dim full = (window.input[axis] - 1) * stride + window.span(axis) + extra[axis];
+    const Dim full = c.times(window.input[axis], stride) - stride + window.span(axis) + extra[axis];
     Dim size = full - window.before[axis] - window.after[axis];
     if (!asked.empty() || auto_pad.starts_with("SAME")) {
       size = asked.empty() ? min(window.input[axis] * stride, full) : Dim(asked[axis]);
@@ -113,7 +113,8 @@ void lower_conv_transpose(Context& c) {
   const Dim outputs = weights.shape[1];
   const Operand x = with_channels(c, c.input(0), inputs * groups);
   const Shape phases = shape_of(window.strides);
-  const Dim filters = product(phases) * outputs * groups;
+  Dim filters = c.times(outputs, groups);
+  for (const Dim& phase : phases) filters = c.times(filters, phase);
 
   Conv conv{.groups = groups};
   Shape taps_shape = {filters, inputs};
@@ -165,6 +166,7 @@ void lower_causal_conv(Context& c) {
   const Operand x = c.input(0, 3);
   const int64_t channels = c.fixed(c.input(1, 3).shape[0]);
   const int64_t history = kernel_of(c, c.input(1))[0] - 1;
+  if (channels < 1 || history < 0) c.reject("the weights are empty");
   const Operand weights = c.expect(c.input(1), {channels, 1, history + 1}, "the weights");
   const Shape state_shape = replaced(x.shape, 2, history);
   const Operand state = c.has_input(3) ? c.expect(c.input(3), state_shape, "past_state")

@@ -5,6 +5,7 @@
 #include "ops/context.hpp"
 #include "ops/formulas.hpp"
 #include "ops/quantization.hpp"
+#include "ops/table.hpp"
 
 namespace kiln {
 
@@ -46,6 +47,8 @@ using Elements = std::vector<Expr>;
 // Applies a formula to the broadcast inputs. The result has the type of input `typed`, or is Bool for a predicate.
 void lower_broadcast(Context& c, const std::function<Expr(const Elements&)>& formula, int typed = 0) {
   const std::vector<Operand> inputs = c.inputs();
+  const int needed = find_operator(c.node())->max_inputs;
+  if (needed != kVariadic && c.input_count() < needed) c.reject("input {} is missing", c.input_count());
   Shape shape;
   for (const Operand& input : inputs) shape = c.broadcast(shape, input.shape);
   Elements elements;
@@ -62,7 +65,7 @@ void unary(Context& c) {
 
 template <Expr (*Formula)(Context&, const Expr&, const Expr&)>
 void binary(Context& c) {
-  lower_broadcast(c, [&](const Elements& x) { return Formula(c, x.at(0), x.at(1)); });
+  lower_broadcast(c, [&](const Elements& x) { return Formula(c, x[0], x[1]); });
 }
 
 template <Op kOp>
@@ -87,7 +90,7 @@ void lower_mean(Context& c) {
 }
 
 void lower_where(Context& c) {
-  lower_broadcast(c, [](const Elements& x) { return select(x.at(0), x.at(1), x.at(2)); }, 1);
+  lower_broadcast(c, [](const Elements& x) { return select(x[0], x[1], x[2]); }, 1);
 }
 
 void lower_clip(Context& c) {
@@ -144,6 +147,7 @@ Expr half_of_bits(const Expr& x, DType type) {
 void lower_bit_cast(Context& c) {
   const Operand x = c.input(0);
   const DType type = c.type("to", DType::Undefined);
+  if (is_low_precision(type)) c.reject("the result cannot be of type {}", type);
   if (size_of(type) != size_of(x.type)) c.reject("{} and {} differ in size", x.type, type);
   if (type == x.type) return c.set_output(x);
   c.set_output(c.map(type, x.shape, [&](const Index& i) {

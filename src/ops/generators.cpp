@@ -67,7 +67,7 @@ void lower_range(Context& c) {
     const int64_t step = delta.scalar().integer;
     const Dim first = c.to_dim(start);
     const Dim span = c.to_dim(limit) - first;
-    const Dim count = c.size(max(step > 0 ? ceil_div(span, step) : ceil_div(-span, -step), 0), "the length");
+    const Dim count = c.size(max(step > 0 ? ceil_div(span, step) : ceil_div(-span, -Dim(step)), 0), "the length");
     return c.set_output(c.map(type, {count}, [&](const Index& i) { return Expr(first + i[0] * step); }));
   }
   const Expr steps = (cast(limit, DType::F64) - cast(start, DType::F64)) / cast(delta, DType::F64);

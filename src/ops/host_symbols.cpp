@@ -66,7 +66,9 @@ std::optional<Ratio> combine(const Expr& expr, const Ratio& a, const Ratio& b) {
     case Op::Sub: return Ratio{left - right, common};
     case Op::Min: return Ratio{min(left, right), common};
     case Op::Max: return Ratio{max(left, right), common};
-    case Op::Mul: return Ratio{a.numerator * b.numerator, a.denominator * b.denominator};
+    case Op::Mul:
+      if (is_unwieldy(a.numerator) || is_unwieldy(b.numerator)) return std::nullopt;
+      return Ratio{a.numerator * b.numerator, a.denominator * b.denominator};
     case Op::Div:
     case Op::Rem: return quotient_of(expr, a, b);
     default: return std::nullopt;
@@ -97,18 +99,38 @@ std::optional<Ratio> ratio_of(const Expr& expr) {
   }
 }
 
+// Takes the number of atoms that evaluating a Dim visits off `left`, and stops early below zero.
+void count_atoms(const Dim& dim, int& left) {
+  for (const Term& term : dim.terms()) {
+    for (const AtomPtr& atom : term.factors) {
+      if (--left < 0) return;
+      for (const Dim& operand : atom->operands) count_atoms(operand, left);
+    }
+  }
+}
+
 }  // namespace
+
+bool is_unwieldy(const Dim& dim) {
+  constexpr int kDeepest = 32;
+  constexpr size_t kMostTerms = 128;
+  int left = 1024;
+  count_atoms(dim, left);
+  return left < 0 || dim.depth() > kDeepest || dim.terms().size() > kMostTerms;
+}
 
 Dim HostSymbols::to_dim(const Expr& expr, Range range) {
   const Expr formula = cast(expr, DType::I64);
   if (formula.is_dim()) return formula.dim();
   const std::optional<Ratio> ratio = formula.depth() <= kDeepestFormula ? ratio_of(formula) : std::nullopt;
-  if (!ratio) return derive(formula, range);
+  if (!ratio || is_unwieldy(ratio->numerator)) return derive(formula, range);
   require({equal(formula, Expr(ratio->numerator)),
            "A size of {} is too large for the 32-bit arithmetic in which the model computes it",
            {ratio->numerator}});
   return ratio->numerator;
 }
+
+Dim HostSymbols::tamed_size(const Dim& size) { return is_unwieldy(size) ? derive(size, size.range()) : size; }
 
 Expr HostSymbols::through_symbol(const Expr& expr) {
   return from_symbol_bits(derive(to_symbol_bits(expr), range_of_symbol_bits(expr.type())), expr.type());

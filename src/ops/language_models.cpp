@@ -64,7 +64,7 @@ class GroupQueryAttention {
                                     .score = score(head, at),
                                     .sink = sink(head),
                                     .longest = total,
-                                    .window = std::max<int64_t>(c_.integer("local_window_size", -1), 0)};
+                                    .window = window()};
     const Graph::Type cache{query_.type, {batch_, key_heads_, capacity, size_}};
     const std::vector<Operand> results =
         c_.add(attention, {past_keys, past_values}, {{query_.type, shape}, cache, cache});
@@ -74,12 +74,19 @@ class GroupQueryAttention {
   }
 
  private:
+  // A window longer than any cache is none.
+  int64_t window() const {
+    const int64_t size = c_.integer("local_window_size", -1);
+    return size < 0 || size > int64_t{1} << 30 ? 0 : size;
+  }
+
   // The input itself, and no view of it, so that it can be updated in place.
   Operand past(int input) {
     if (!c_.has_input(input))
       return c_.map(query_.type, {batch_, key_heads_, 0, size_},
                     [&](const Index&) { return constant(query_.type, 0); });
     const Operand cache = c_.input(input, 4);
+    if (cache.type != query_.type) c_.reject("the past is {}, and the query {}", cache.type, query_.type);
     c_.expect(cache, {batch_, key_heads_, cache.shape[2], size_}, "the past");
     return cache;
   }

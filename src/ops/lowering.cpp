@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graph/scalar.hpp"
+#include "graph/type_mismatch.hpp"
 #include "model/traversal.hpp"
 #include "ops/table.hpp"
 
@@ -11,11 +12,25 @@ namespace {
 
 struct OpenQuestion : std::exception {};
 
+// Unrolled loops, sequences and the like may make this much of a model.
+constexpr int64_t kFreeSteps = 1 << 18;
+constexpr int64_t kStepsPerValue = 256;
+
+int64_t count_values(const Model& model) {
+  int64_t count = std::ssize(model.inputs) + std::ssize(model.initializers);
+  for (const ModelNode& node : model.nodes) {
+    count += std::ssize(node.outputs);
+    for (const Model* body : bodies_of(node)) count += count_values(*body);
+  }
+  return count;
+}
+
 }  // namespace
 
 Graph lower(const Model& model, const Assumptions& assumptions) { return Lowering(assumptions).run(model); }
 
 Graph Lowering::run(const Model& model) && {
+  most_steps_ = kFreeSteps + kStepsPerValue * count_values(model);
   Scope scope(model, nullptr);
   for (const ModelValue& input : model.inputs) scope.bind(input.name, Binding::of(add_input(input)));
   try {
@@ -41,9 +56,8 @@ ValueId Lowering::add_input(const ModelValue& input) {
   } else if (!input.shape) {
     fail(ErrorKind::InvalidArgument, "The rank of input '{}' is neither declared nor given", input.name);
   }
-  if (declared.size() > kMaxRank) {
-    fail(ErrorKind::Unsupported, "Input '{}' has rank {}, and the limit is {}", input.name, declared.size(), kMaxRank);
-  }
+  if (const auto reason = why_impossible(declared, true))
+    fail(ErrorKind::Unsupported, "Input '{}' {}", input.name, *reason);
   Shape shape;
   for (const int64_t size : declared) {
     const Symbol symbol{
@@ -62,6 +76,7 @@ std::vector<Binding> Lowering::inline_body(const Model& body, const Scope& outer
     fail(ErrorKind::InvalidArgument, "{}: the body takes {} inputs, not {}", graph_.origin, body.inputs.size(),
          inputs.size());
   }
+  spend(1 + std::ssize(inputs) + std::ssize(body.outputs));
   Scope scope(body, &outer);
   for (size_t number = 0; number < inputs.size(); ++number) scope.bind(body.inputs[number].name, inputs[number]);
   const std::string origin = graph_.origin;
@@ -79,6 +94,7 @@ std::vector<Binding> Lowering::lower_nodes(Scope& scope) {
 
 void Lowering::lower_node(Scope& scope, const ModelNode& node) {
   graph_.origin = describe(node);
+  spend(1 + std::ssize(node.inputs) / 8);
   // Without ONNX Runtime, this is where a node's types first become known.
   std::vector<DType> types;
   for (const std::string& name : node.inputs) {
@@ -95,6 +111,9 @@ void Lowering::lower_node(Scope& scope, const ModelNode& node) {
   };
   try {
     find_operator(node)->lower(context);
+  } catch (const TypeMismatch& error) {
+    fail(ErrorKind::InvalidArgument, "{}: its inputs cannot have the types ({}): {}", describe(node), join(types),
+         error.what());
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::Internal || !bodies_of(node).empty()) throw;
     blame_node(error.kind(), error.what());
@@ -105,7 +124,10 @@ void Lowering::lower_node(Scope& scope, const ModelNode& node) {
 
 Binding Lowering::look_up(const Scope& scope, const std::string& name) {
   for (const Scope* level = &scope; level != nullptr; level = level->outer()) {
-    if (const Binding* binding = level->find(name)) return *binding;
+    if (const Binding* binding = level->find(name)) {
+      if (binding->kind == Binding::Kind::Sequence) spend(std::ssize(binding->tensors) / 256);
+      return *binding;
+    }
     const auto initializer = level->model().initializers.find(name);
     if (initializer == level->model().initializers.end()) continue;
     if (const DType type = initializer->second.type; !is_known(type))
@@ -161,6 +183,13 @@ Dim Lowering::run_number() {
 Dim Lowering::entropy() {
   if (!entropy_) entropy_ = graph_.add_symbol({.kind = Symbol::Kind::Entropy}, Range{});
   return *entropy_;
+}
+
+void Lowering::spend(int64_t steps) {
+  steps_ += steps;
+  if (steps_ + std::ssize(graph_.values) <= most_steps_) return;
+  fail(ErrorKind::Unsupported, "{}: the model unrolls to more than {} operations, the limit for one of its size",
+       graph_.origin, most_steps_);
 }
 
 bool Lowering::is_largest_count(const Shape& shape) {

@@ -4,15 +4,13 @@
 #include <unordered_map>
 #include <vector>
 
+#include "model/limits.hpp"
 #include "ops/context.hpp"
 #include "ops/lower.hpp"
 #include "ops/resolver.hpp"
 #include "ops/scope.hpp"
 
 namespace kiln {
-
-inline constexpr int kMaxRank = 24;
-inline constexpr int kMaxNesting = 64;
 
 // The state of lowering one model.
 class Lowering {
@@ -37,6 +35,8 @@ class Lowering {
   uint64_t next_stream() { return streams_++; }
   Dim run_number();
   Dim entropy();
+  // Counts work that the size of the model does not bound, and throws once there is too much.
+  void spend(int64_t steps);
   // Whether no count with these varying sizes and at least this constant factor has been noted before.
   bool is_largest_count(const Shape& shape);
 
@@ -59,6 +59,8 @@ class Lowering {
   std::optional<Dim> entropy_;
   std::unordered_map<Fingerprint, double, Fingerprint::Hasher> largest_factors_;
   uint64_t streams_ = 0;
+  int64_t most_steps_ = 0;
+  int64_t steps_ = 0;
 };
 
 // A dense tensor of constant expressions, or nothing if one is not constant.

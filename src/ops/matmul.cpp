@@ -115,6 +115,7 @@ bool contains(const Labels& labels, int label) { return std::ranges::find(labels
 
 // The ellipsis stands for as many axes as `ellipsis_rank` gives for the number of letters.
 Labels parse_term(Context& c, std::string_view term, const std::function<int(int letters)>& ellipsis_rank) {
+  if (term.size() > kMaxAxes) c.reject("a term of its equation has {} letters", term.size());
   const size_t dots = term.find("...");
   Labels labels;
   for (size_t at = 0; at < term.size(); ++at) {
@@ -251,7 +252,10 @@ void lower_det(Context& c) {
   const Shape batch = part(x.shape, 0, row);
   Operand matrix = x;
   Operand determinant = c.map(type, batch, [&](const Index&) { return constant(type, 1); });
-  for (int64_t size = c.fixed(c.same(x.shape[row], x.shape[row + 1], "the matrix's sizes")); size > 0; --size) {
+  constexpr int64_t kMostRows = 1024;  // each takes four kernels
+  const int64_t rows = c.fixed(c.same(x.shape[row], x.shape[row + 1], "the matrix's sizes"));
+  if (rows > kMostRows) c.reject("the matrix has {} rows, and the limit is {}", rows, kMostRows);
+  for (int64_t size = rows; size > 0; --size) {
     const auto at = [&](const Index& i, const Expr& r, const Dim& column) {
       std::vector<Expr> position = as_expressions(part(i, 0, row));
       position.insert(position.end(), {r, column});

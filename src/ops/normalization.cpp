@@ -235,9 +235,10 @@ void lower_batch_norm(Context& c) {
   Operand variance = parameter(4, "the variance");
 
   if (c.flag("training_mode")) {
+    if (x.rank() < 2 || shape.size() != 1) c.reject("training needs a batch, and one statistic for each channel");
     std::vector<int> others(x.rank() - 1);
     std::iota(others.begin(), others.end(), 1);
-    others.at(0) = 0;
+    others[0] = 0;
     const Moments moments(c, x, {x.shape, others});
     const Expr momentum = constant(type, c.real("momentum", 0.9F));
     const auto update = [&](int output, Operand& statistic, const Graph::MapBody& current) {

@@ -163,6 +163,7 @@ Spread spread_by_attributes(Context& c, const Shape& shape) {
 
 Operand quantize(Context& c, const Operand& x, const Operand& scale, const Operand& zero_point, const Spread& spread,
                  DType type) {
+  if (!is_integer(type) && !is_small_float(type)) c.reject("the result cannot be of type {}", type);
   const Parameter zeros = zero_parameter(c, zero_point, spread);
   const Index axes = axes_of(x.shape);
   if (const Expr codes = codes_behind(c.graph(), x.load(axes), type, spread(scale)(axes), zeros(axes)))

@@ -28,7 +28,8 @@ class Generator {
       const bool is_whole = std::holds_alternative<int64_t>(c.node().attributes.find("seed")->second);
       seed ^= is_whole ? static_cast<uint64_t>(c.integer("seed")) : std::bit_cast<uint32_t>(c.real("seed", 0));
     } else {
-      seed ^= Fingerprint::of(c.node().outputs.at(0)).low;  // tells the partitions of one model apart
+      if (c.output_count() == 0) c.reject("it has no output");
+      seed ^= Fingerprint::of(c.node().outputs[0]).low;  // tells the partitions of one model apart
     }
     const Expr stream = split_mix(word(seed), c.has("seed") ? Dim(0) : c.lowering().entropy());
     state_ = c.lowering().symbols().through_symbol(split_mix(stream, c.lowering().run_number()));

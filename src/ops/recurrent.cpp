@@ -106,6 +106,7 @@ class Layer {
   // The first `visible_states` states are inputs and outputs of the node.
   void finish(int visible_states) {
     const Operand recurrent = c_.expect(c_.input(kR), {directions(), rows(), units_}, "R");
+    if (recurrent.type != x_.type) c_.reject("R is {}, and X is {}", recurrent.type, x_.type);
     const Operand initial = initial_states(visible_states);
     const Operand lengths = sequence_lengths();
     std::vector<Operand> operands{

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "model/limits.hpp"
 #include "ops/context.hpp"
 
 namespace kiln {
@@ -69,6 +70,7 @@ Shape sizes_from_sizes(Context& c, const Operand& x, Shape shape, bool zero_copi
 void lower_reshape(Context& c) {
   const Operand x = c.input(0);
   const Shape asked = c.host_dims(c.input(1));
+  if (asked.size() > kMaxRank) c.reject("the result has rank {}, and the limit is {}", asked.size(), kMaxRank);
   const bool zero_copies = !c.flag("allowzero");
   const Shape shape = std::ranges::any_of(asked, is_data) ? sizes_from_data(c, x, asked, zero_copies)
                                                           : sizes_from_sizes(c, x, asked, zero_copies);
@@ -145,7 +147,8 @@ void lower_tile(Context& c) {
   const Operand x = c.input(0);
   Shape shape = c.host_dims(c.input(1));
   if (std::ssize(shape) != x.rank()) c.reject("there are {} repeats for rank {}", shape.size(), x.rank());
-  for (int axis = 0; axis < x.rank(); ++axis) shape[axis] = c.size(shape[axis], "a repeat count") * x.shape[axis];
+  for (int axis = 0; axis < x.rank(); ++axis)
+    shape[axis] = c.times(c.size(shape[axis], "a repeat count"), x.shape[axis]);
   c.set_output(c.map(x.type, shape, [&](Index i) {
     for (int axis = 0; axis < x.rank(); ++axis) {
       if (shape[axis] != x.shape[axis] && x.shape[axis] != 0) i[axis] = mod(i[axis], x.shape[axis]);

@@ -112,7 +112,7 @@ class Resize {
   void set_scale(ResizedAxis& axis, const Expr& scale) {
     c_.require(less(real(0.0), scale), "the scale of axis {} is not positive", {axis.axis});
     axis.scale = scale;
-    axis.output = axis.enlargement() > 0 ? axis.input * axis.enlargement()
+    axis.output = axis.enlargement() > 0 ? c_.times(axis.input, axis.enlargement())
                                          : c_.size(c_.to_dim(scale * real(axis.input)), "a size");
   }
 

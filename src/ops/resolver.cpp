@@ -107,7 +107,8 @@ Expr Resolver::resolve(const Element& root, Mode mode) {
       continue;
     }
     if (!element && mode == Mode::Demand) element = read_back(frame.element);
-    if (element && element.depth() > kDeepestResult) element = symbols_.through_symbol(element);
+    if (element && (element.depth() > kDeepestResult || (element.is_dim() && is_unwieldy(element.dim()))))
+      element = symbols_.through_symbol(element);
     memo[key] = element;
     stack.pop_back();
   }

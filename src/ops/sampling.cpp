@@ -18,6 +18,9 @@ Expr pixel(int64_t x) { return integer_constant(DType::I32, x); }
 
 Shape image_sizes(Context& c, const Operand& x) {
   Shape sizes = spatial_sizes(c, x);
+  // The number of loads for each element is exponential in the number of axes.
+  const size_t most_axes = c.text("mode").ends_with("cubic") ? 3 : 6;
+  if (sizes.size() > most_axes) c.reject("there are {} spatial axes, and the limit is {}", sizes.size(), most_axes);
   for (const Dim& size : sizes) {
     c.require(in_range(size - 1, kFarthestPixel), "an image of size {} cannot be sampled", {size});
   }
@@ -63,8 +66,6 @@ void lower_grid_sample(Context& c) {
   const Operand x = c.input(0);
   const Shape sizes = image_sizes(c, x);
   const auto rank = static_cast<int>(sizes.size());
-  constexpr int kMostAxes = 6;
-  if (rank > kMostAxes) c.reject("there are {} spatial axes, and the limit is {}", rank, kMostAxes);
   const Operand grid = c.input(1, x.rank());
   c.same(grid.shape.back(), rank, "the numbers of coordinates and of spatial axes");
   const Dim batch = c.same(x.shape[0], grid.shape[0], "the batch sizes");
@@ -114,7 +115,7 @@ void lower_deform_conv(Context& c) {
   const int64_t offset_groups = groups_of(c, "offset_group");
   const Shape kernel = shape_of(window.kernel);
   const Dim taps = product(kernel);
-  const Dim channels = c.same(x.shape[1], weights.shape[1] * groups, "the channel counts of input and weights");
+  const Dim channels = c.same(x.shape[1], c.times(weights.shape[1], groups), "the channel counts of input and weights");
   const Dim sharing = floor_div(channels, offset_groups);
   const Dim filters = floor_div(weights.shape[0], groups) * groups;
   c.require(equal(sharing * offset_groups, channels) & equal(filters, weights.shape[0]),

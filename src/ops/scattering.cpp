@@ -80,7 +80,8 @@ Shape unpooled_shape(Context& c, const Operand& x) {
   }
   Shape shape = x.shape;
   for (size_t n = 0; n < spatial; ++n) {
-    shape[n + 2] = c.size((shape[n + 2] - 1) * strides[n] + window[n] - pads[n] - pads[spatial + n], "an output size");
+    shape[n + 2] = c.size(c.times(shape[n + 2], strides[n]) - strides[n] + window[n] - pads[n] - pads[spatial + n],
+                          "an output size");
   }
   return shape;
 }

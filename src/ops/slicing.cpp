@@ -6,11 +6,20 @@
 #include <limits>
 #include <numeric>
 
+#include "ops/lowering.hpp"
+
 namespace kiln {
 namespace {
 
 // Beyond any size, yet far from overflow. Exporters write "to the end" as the largest int64.
 constexpr int64_t kFar = int64_t{1} << 41;
+
+constexpr int64_t kLongestOverhang = int64_t{1} << 29;
+
+// Thousands of parts with free sizes would otherwise each start at a sum of thousands.
+Dim after_part(Context& c, const Dim& start, const Dim& length) {
+  return c.lowering().symbols().tamed_size(start + length);
+}
 
 // `starts` has the first position of each part.
 Expr joined_element(std::span<const Operand> parts, std::span<const Dim> starts, const Index& i, int axis) {
@@ -35,7 +44,7 @@ Operand concat(Context& c, const std::vector<Operand>& parts, int axis) {
     if (x.rank() != joined[0].rank()) c.reject("the inputs have ranks {} and {}", joined[0].rank(), x.rank());
     starts.push_back(shape[axis]);
     for (int other = 0; other < x.rank(); ++other) {
-      shape[other] = other == axis ? shape[axis] + x.shape[axis]
+      shape[other] = other == axis ? after_part(c, shape[axis], x.shape[axis])
                                    : c.same(shape[other], x.shape[other], format("the sizes of axis {}", other));
     }
   }
@@ -62,13 +71,12 @@ Operand take(Context& c, const Operand& x, int axis, const Dim& position) {
 }
 
 std::vector<Operand> split(Context& c, const Operand& x, int axis, const Shape& lengths) {
-  c.same(std::accumulate(lengths.begin(), lengths.end(), Dim(0)), x.shape[axis], "the sum of the parts and the size");
+  Shape starts{0};
+  for (const Dim& length : lengths) starts.push_back(after_part(c, starts.back(), length));
+  c.same(starts.back(), x.shape[axis], "the sum of the parts and the size");
   std::vector<Operand> parts;
-  Dim first = 0;
-  for (const Dim& length : lengths) {
-    parts.push_back(narrow(c, x, axis, first, c.size(length, "the length of a part")));
-    first += length;
-  }
+  for (const Dim& length : lengths)
+    parts.push_back(narrow(c, x, axis, starts[parts.size()], c.size(length, "the length of a part")));
   return parts;
 }
 
@@ -90,6 +98,7 @@ void lower_split(Context& c) {
   const Operand x = c.input(0);
   const int axis = c.axis(c.integer("axis", 0), x.rank());
   const int count = c.output_count();
+  if (count == 0) c.reject("it has no output");
   Shape lengths = c.has_input(1) ? c.host_dims(c.input(1)) : shape_of(c.integers("split"));
   if (lengths.empty() && c.has("num_outputs")) {
     lengths.assign(count, ceil_div(x.shape[axis], count));
@@ -193,6 +202,9 @@ void lower_pad(Context& c) {
     const int axis = axes[number];
     before[axis] = pads[number];
     after[axis] = pads[number + axes.size()];
+    // Two that cancel would otherwise give positions beyond the 32 bits with which the result is indexed.
+    for (const Dim& pad : {before[axis], after[axis]})
+      c.require(less_equal(-x.shape[axis] - kLongestOverhang, pad), "a pad of {} is beyond the limit", {pad});
     shape[axis] = c.size(before[axis] + x.shape[axis] + after[axis], "a padded size");
   }
 

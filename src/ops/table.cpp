@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "base/error.hpp"
+#include "model/limits.hpp"
 #include "ops/support.hpp"
 
 namespace kiln {
@@ -95,6 +96,19 @@ std::optional<std::string> why_not_attribute(const Operator& row, const std::str
   return format("attribute {} is not known", name);
 }
 
+// Sizes, counts and offsets can then be added and doubled without a check of their own.
+std::optional<std::string> why_out_of_range(const std::string& name, const Attribute& attribute) {
+  std::span<const int64_t> numbers;
+  if (const auto* number = std::get_if<int64_t>(&attribute)) numbers = {number, 1};
+  if (const auto* list = std::get_if<std::vector<int64_t>>(&attribute)) numbers = *list;
+  const auto beyond = std::ranges::find_if(numbers, [](int64_t n) { return n < -kMostElements || n > kMostElements; });
+  if (beyond == numbers.end()) return std::nullopt;
+  constexpr std::string_view kOfAnySize[] = {"end",   "ends",   "ignore_index", "local_window_size", "seed",
+                                             "start", "starts", "value_int",    "value_ints"};
+  if (std::ranges::count(kOfAnySize, name) > 0) return std::nullopt;
+  return format("attribute {} has the value {}, and the limit is 2^40", name, *beyond);
+}
+
 int used_count(const std::vector<std::string>& names) {
   size_t count = names.size();
   while (count > 0 && names[count - 1].empty()) --count;
@@ -178,6 +192,7 @@ std::optional<std::string> why_not_in_table(const ModelNode& node) {
     return format("output {} is not known", used_count(node.outputs) - 1);
   for (const auto& [name, attribute] : node.attributes) {
     if (auto reason = why_not_attribute(*row, name, attribute)) return reason;
+    if (auto reason = why_out_of_range(name, attribute); reason && table().contains(row->name)) return reason;
   }
   return std::nullopt;
 }

@@ -2,9 +2,17 @@
 
 #include <algorithm>
 
+#include "model/limits.hpp"
+
 namespace kiln {
+namespace {
+
+constexpr int64_t kLongestWindow = int64_t{1} << 30;
+
+}  // namespace
 
 SlidingWindow::SlidingWindow(const Context& c, std::vector<int64_t> kernel_sizes) : kernel(std::move(kernel_sizes)) {
+  if (kernel.size() > kMaxRank) c.reject("the kernel has {} axes, and the limit is {}", kernel.size(), kMaxRank);
   const auto per_axis = [&](std::string_view name, size_t count, int64_t fallback) {
     std::vector<int64_t> values = c.integers(name, std::vector<int64_t>(count, fallback));
     if (values.size() != count) c.reject("{} has {} entries instead of {}", name, values.size(), count);
@@ -13,12 +21,18 @@ SlidingWindow::SlidingWindow(const Context& c, std::vector<int64_t> kernel_sizes
   strides = per_axis("strides", kernel.size(), 1);
   dilations = per_axis("dilations", kernel.size(), 1);
   for (const auto* values : {&kernel, &strides, &dilations}) {
-    if (std::ranges::any_of(*values, [](int64_t value) { return value < 1 || value > int64_t{1} << 30; })) {
-      c.reject("kernel sizes, strides and dilations must be positive, and [{}] are not", join(*values));
+    if (std::ranges::any_of(*values, [](int64_t value) { return value < 1 || value > kLongestWindow; })) {
+      c.reject("kernel sizes, strides and dilations must be positive and at most 2^30, and [{}] are not",
+               join(*values));
     }
   }
   const bool is_explicit = c.text("auto_pad", "NOTSET") == "NOTSET" || c.text("auto_pad").empty();
   const Shape pads = is_explicit ? shape_of(per_axis("pads", 2 * kernel.size(), 0)) : Shape(2 * kernel.size(), 0);
+  if (std::ranges::any_of(pads, [](const Dim& pad) { return std::abs(pad.constant()) > kLongestWindow; }))
+    c.reject("the pads {} are beyond the limit of {}", to_string(pads), kLongestWindow);
+  for (int axis = 0; axis < rank(); ++axis) {
+    if (span(axis) > kLongestWindow) c.reject("a window spans {}, and the limit is {}", span(axis), kLongestWindow);
+  }
   before = part(pads, 0, rank());
   after = part(pads, rank());
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/error.hpp"
 #include "base/integer.hpp"
 
 namespace kiln {
@@ -37,6 +38,9 @@ Conflicts find_conflicts(std::span<const Lifetime> lifetimes, std::vector<int> o
 
 // The largest buffer goes first, each into the lowest gap that its neighbours leave.
 Placement assign_offsets(std::span<const int64_t> sizes, std::span<const Lifetime> lifetimes) {
+  constexpr double kMostBytes = 0x1p60;  // keeps every sum below in 64 bits
+  if (std::accumulate(sizes.begin(), sizes.end(), 0.0, std::plus<double>()) > kMostBytes)
+    fail(ErrorKind::OutOfMemory, "the activations take more than 2^60 bytes");
   std::vector<int> order(sizes.size());
   std::iota(order.begin(), order.end(), 0);
   const Conflicts conflicts = find_conflicts(lifetimes, order);

@@ -146,7 +146,7 @@ bool gains_from_size_table(const Plan& plan) {
 }
 
 void add_size_table(Plan& plan, const Target& target, std::span<const int64_t> typical_symbols) {
-  TableMaker(plan, target, typical_symbols).run();
+  if (plan.stages.size() == 1) TableMaker(plan, target, typical_symbols).run();
 }
 
 }  // namespace kiln

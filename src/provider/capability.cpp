@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "model/grouping.hpp"
+#include "model/limits.hpp"
 #include "ops/support.hpp"
 #include "provider/ep_context.hpp"
 #include "provider/graph_reader.hpp"
@@ -41,6 +42,7 @@ std::vector<DType> types_of(const ValueInfos& values) {
     if (has_type && !is_known(*type)) {
       fail(ErrorKind::Unsupported, "'{}' has ONNX's element type {}", name_of(value), static_cast<int>(*type));
     }
+    if (const auto shape = has_type ? read_value(value).shape : std::nullopt) check_shape(name_of(value), *shape, true);
     types.push_back(*type);
   }
   return types;
@@ -49,6 +51,21 @@ std::vector<DType> types_of(const ValueInfos& values) {
 bool is_assigned(const OrtNode* node) {
   const char* const provider = ask<const char*>(ort().Node_GetEpName, node);
   return provider != nullptr && *provider != '\0';
+}
+
+// ONNX Runtime gives names as C strings, so two that differ only after a zero byte look alike.
+bool has_ambiguous_names(const OrtGraph* graph) {
+  std::unordered_map<std::string_view, const OrtValueInfo*> values{{"", nullptr}};
+  const auto clashes = [&](const ValueInfos& list) {
+    return std::ranges::any_of(list, [&](const OrtValueInfo* value) {
+      return values.try_emplace(name_of(value), value).first->second != value;
+    });
+  };
+  const auto is_ambiguous = [&](const OrtNode* node) {
+    return clashes(inputs_of(node)) || clashes(outputs_of(node)) || clashes(captures_of(node)) ||
+           std::ranges::any_of(bodies_of(node), [](const auto& body) { return has_ambiguous_names(body.second); });
+  };
+  return clashes(inputs_of(graph)) || clashes(outputs_of(graph)) || std::ranges::any_of(nodes_of(graph), is_ambiguous);
 }
 
 class Judge {
@@ -119,6 +136,12 @@ Capability find_capability(const OrtGraph* graph, std::string_view provider_name
   }
 
   const std::vector<const OrtNode*> nodes = nodes_of(graph);
+  if (std::ssize(nodes) > kMostNodes) {
+    capability.refusals.push_back(kiln::format("declined the graph: it has more than {} nodes", kMostNodes));
+  } else if (has_ambiguous_names(graph)) {
+    capability.refusals.emplace_back("declined the graph: the names of two values differ only after a zero byte");
+  }
+  if (!capability.refusals.empty()) return capability;
   std::vector<GroupingNode> links(nodes.size());
   std::unordered_map<std::string_view, int> producers;
   const ValueInfos graph_outputs = outputs_of(graph);

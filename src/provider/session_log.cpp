@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/text.hpp"
+
 namespace kiln::provider {
 
 static_assert(static_cast<int>(Severity::Verbose) == ORT_LOGGING_LEVEL_VERBOSE &&
@@ -9,7 +11,8 @@ static_assert(static_cast<int>(Severity::Verbose) == ORT_LOGGING_LEVEL_VERBOSE &
 
 void log_now(const OrtLogger* destination, OrtLoggingLevel level, const std::string& message) {
   if (destination == nullptr) return;
-  ort().ReleaseStatus(ort().Logger_LogMessage(destination, level, message.c_str(), ORT_TSTR("kiln"), 0, "Kiln"));
+  const std::string shown = printable_lines(message);
+  ort().ReleaseStatus(ort().Logger_LogMessage(destination, level, shown.c_str(), ORT_TSTR("kiln"), 0, "Kiln"));
 }
 
 SessionLog::SessionLog(const OrtLogger* destination, bool verbose)

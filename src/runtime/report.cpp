@@ -7,6 +7,7 @@
 #include "base/error.hpp"
 #include "base/files.hpp"
 #include "base/platform.hpp"
+#include "base/text.hpp"
 #include "plan/plan.hpp"
 #include "runtime/engine.hpp"
 
@@ -53,7 +54,7 @@ void ReportPage::note_model(const Model& model) const {
   std::map<std::string_view, int> counts;
   for (const ModelNode& node : model.nodes) ++counts[node.op_type];
   const auto describe_input = [](const ModelValue& input) {
-    return format("'{}' {} [{}]", input.name, input.type, input.shape ? join(*input.shape) : "any rank");
+    return format("'{}' {} [{}]", printable(input.name), input.type, input.shape ? join(*input.shape) : "any rank");
   };
   note(format("inputs {}; nodes: {}", join(model.inputs, ", ", describe_input),
               join(counts, ", ", [](const auto& count) { return format("{} {}", count.second, count.first); })));
@@ -91,7 +92,7 @@ void report_error(std::string_view message) noexcept {
 void report_note(std::string_view text) {
   Journal& own = journal();
   const std::lock_guard lock(own.mutex);
-  const std::string& note = own.notes.emplace_back(format("{}\n", text));
+  const std::string& note = own.notes.emplace_back(printable_lines(text) + "\n");
   if (!own.file.empty()) {
     own.has_file = own.has_file ? replace_end_of_file(own.file, 0, note)
                                 : write_file_atomically(own.file, describe_machine() + join(own.notes, ""));

@@ -8,6 +8,28 @@
 #include "runtime/checkpoints.hpp"
 
 namespace kiln {
+namespace {
+
+// Whether some run could have left this. A plan made for any other would be wrong, or absurdly large.
+bool is_consistent(const Specialty& specialty, const Graph& graph) {
+  constexpr int kMostLanes = 16;
+  if (specialty.lanes < 1 || specialty.lanes > kMostLanes) return false;
+  const std::vector<int64_t>& symbols = specialty.symbols;
+  const auto is_size = [&](int id) { return graph.symbols[id].kind == Symbol::Kind::InputSize; };
+  for (int id = 0; id < std::ssize(symbols); ++id) {
+    if (is_size(id) && (symbols[id] < kSizeRange.min || symbols[id] > kSizeRange.max)) return false;
+    const int source = specialty.sources[id];
+    if (source == id || source == Specialty::kFixed) continue;
+    if (!is_size(id) || !is_size(source) || specialty.sources[source] != source || symbols[id] != symbols[source])
+      return false;
+  }
+  const Checkpoint start = find_checkpoints(graph, {}).front();
+  std::vector<int64_t> derived = symbols;
+  derive_symbols(graph, start, derived);
+  return derived == symbols && !broken_requirement(graph, start, symbols);
+}
+
+}  // namespace
 
 bool comes_from_input(const Symbol& symbol) {
   return symbol.kind == Symbol::Kind::InputSize || symbol.kind == Symbol::Kind::InputElement;
@@ -104,7 +126,7 @@ std::vector<Specialty> parse_specialties(const std::string& text, const Graph& g
     for (Fingerprint problem; tactic_count > 0 && in >> problem.low >> problem.high; --tactic_count) {
       std::getline(in.ignore(), specialty.tactics[problem]);
     }
-    if (!in) break;
+    if (!in || !is_consistent(specialty, graph)) break;
     specialties.push_back(std::move(specialty));
   }
   return specialties;

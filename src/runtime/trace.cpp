@@ -5,23 +5,12 @@
 
 #include "base/error.hpp"
 #include "base/files.hpp"
+#include "base/text.hpp"
 
 namespace kiln {
 namespace {
 
 constexpr std::string_view kEnd = "\n]}\n";
-
-std::string json_string(std::string_view text) {
-  std::string result = "\"";
-  for (const char letter : text) {
-    if (letter == '"' || letter == '\\' || static_cast<unsigned char>(letter) < ' ') {
-      result += format("\\u{:04x}", static_cast<int>(letter));
-    } else {
-      result += letter;
-    }
-  }
-  return result + '"';
-}
 
 }  // namespace
 

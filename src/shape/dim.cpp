@@ -23,6 +23,13 @@ struct Dim::Sum {
 namespace {
 
 constexpr Range kUnbounded;
+// Whatever walks a Dim recurses, and a product of sums grows exponentially.
+constexpr int kDeepestAtom = 128;
+constexpr size_t kMostProductTerms = 1 << 12;
+
+[[noreturn]] void refuse_intricate() {
+  fail(ErrorKind::Unsupported, "a size or an index depends on the inputs' sizes in too intricate a way");
+}
 
 int64_t wrapping_add(int64_t a, int64_t b) {
   return static_cast<int64_t>(static_cast<uint64_t>(a) + static_cast<uint64_t>(b));
@@ -140,6 +147,7 @@ Dim make_atom(AtomKind kind, int id, std::vector<Dim> operands, Range range) {
     if (kind != AtomKind::Axis) atom->depth = std::max(atom->depth, operand.depth() + 1);
     atom->fingerprint = atom->fingerprint.then(operand.fingerprint());
   }
+  if (atom->depth > kDeepestAtom) refuse_intricate();
   return Dim::of(std::move(atom));
 }
 
@@ -300,6 +308,9 @@ Dim operator*(const Dim& a, const Dim& b) {
   if ((a.is_constant() && b.is_constant()) || a == 0 || b == 0) return offset;
   if (a == 1) return b;
   if (b == 1) return a;
+  const size_t a_terms = a.terms().size() + (a.offset() != 0 ? 1 : 0);
+  const size_t b_terms = b.terms().size() + (b.offset() != 0 ? 1 : 0);
+  if (a_terms * b_terms > kMostProductTerms && a_terms > 1 && b_terms > 1) refuse_intricate();
   std::vector<Term> terms;
   for (const Term& left : a.terms()) {
     if (b.offset() != 0) terms.push_back({wrapping_multiply(left.coefficient, b.offset()), left.factors});

@@ -87,7 +87,10 @@ Dim floor_div(const Dim& a, const Dim& b) {
 
 Dim ceil_div(const Dim& a, const Dim& b) {
   if (b.is_constant() && b.constant() < 0) return -floor_div(-a, b);
-  if (a.is_constant() && b.is_constant()) return ceil_div(a.constant(), b.constant());
+  if (a.is_constant() && b.is_constant()) {
+    const int64_t divisor = b.constant();
+    return floor_div(a.constant(), divisor) + (divisor != 0 && a.constant() % divisor != 0 ? 1 : 0);
+  }
   return floor_div(a + b - 1, b);
 }
 

@@ -276,3 +276,9 @@ def test_another_project_builds_against_the_installed_package_and_runs_with_no_o
     assert process.stdout.split() == ["1", "0.75", "0.5"]
     assert str(prefix) in process.stderr and "libonnxruntime.so" not in process.stderr
     assert str(prefix) in run_program(prefix / "bin/kiln", "doctor").stdout
+
+
+@pytest.mark.parametrize("form", ["{}\r", "\ufeff{}\r\n", "\t{}\n  \n", "x:1x3x8x8\r\n{}"])
+def test_values_may_come_from_a_file_of_any_system(kiln, form):
+    explained = kiln("explain", "m.onnx", "--shapes=" + form.format("x:4x3x8x8"), "--memPoolSize=workspace:1G\r\n")
+    assert "'x' f32 [4, 3, 8, 8]" in explained.stdout

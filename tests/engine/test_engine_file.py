@@ -11,6 +11,7 @@ import xxhash
 from onnxruntime_ep_kiln import native as trt
 from support import Graph, assert_outputs_close, cpu_session, random, run_python
 from support.engines import NO_GPU, Log, build, context_of, load, run_engine, small_net, stripping
+from support.graphs import field
 
 X = {"x": random([2, 3, 8, 8])}
 Why = trt.EngineInvalidityDiagnostics
@@ -122,6 +123,25 @@ def test_a_profile_in_the_file_is_not_trusted():
     engine = build(small_net(), huge_batch)
     at = engine.index(b"\x80\x80\x80\x80\x10\x03")
     assert "impossible shape" in load_refusal(resealed(engine, at + 5, "B", 127))
+
+
+@pytest.mark.parametrize("name", ["trips", "going"])
+def test_a_loop_whose_count_or_condition_is_stripped(name):
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21]> g (float[2] x) => (float[2] y) <int64 trips = {2}, bool going = {1}> {
+            y = Loop (trips, , x) <body = b (int64 i, bool go, float[2] s) => (bool more, float[2] t) {
+                more = Identity (going)
+                t = Neg (s)
+            }>
+        }""")
+    stripped = onnx.TensorProto(name=name, data_location=1, external_data=[{"key": "location", "value": "stripped"}])
+    (tensor,) = [tensor for tensor in model.graph.initializer if tensor.name == name]
+    stripped.data_type = tensor.data_type
+    tensor.CopyFrom(stripped)
+    description = field(1, field(2, model.SerializeToString()))
+    engine = build(small_net())[:64] + description
+    engine = resealed(resealed(engine, 24, "<Q", len(description)), 16, "<Q", len(engine))
+    assert trt.Refitter(load(engine), Log()).get_missing_weights() == [name]
 
 
 def test_a_file_cannot_set_options_that_name_libraries_or_files(tmp_path):

@@ -66,6 +66,14 @@ def onnx_type(dtype):
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
+def field(number, content):
+    """Of a protocol buffer, for what no library would write."""
+    length, prefix = len(content), bytes([number << 3 | 2])
+    while length > 127:
+        prefix, length = prefix + bytes([length & 127 | 128]), length >> 7
+    return prefix + bytes([length]) + content
+
+
 def single_node(op_type, *operands, opset=21, constants=(), dynamic=True, **attributes):
     """A model of one node, and its feeds. Arrays become inputs, unless their position is in `constants`."""
     graph, feeds, names = Graph(opset), {}, []
