@@ -90,6 +90,7 @@ class ContainerNode {
   }
 
   std::vector<int64_t> part_lengths(int64_t total) const {
+    if (has(1) && input(1).items) reject(node_, "a sequence stands where the lengths must be");
     std::vector<int64_t> lengths = has(1) ? device_.read_integers(input(1)) : std::vector<int64_t>{1};
     if (has(1) && !input(1).shape.empty()) {
       const bool are_sizes = std::ranges::all_of(lengths, [&](int64_t own) { return own >= 0 && own <= total; });

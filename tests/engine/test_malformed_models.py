@@ -3,10 +3,11 @@
 Each once crashed the host, stalled it, gave a wrong result, or made Kiln blame itself.
 """
 
+import numpy as np
 import onnx
 import pytest
 
-from support.engines import refusal
+from support.engines import build, refusal, run_engine
 
 HEAD = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>'
 # A graph's inputs and constants, its nodes, and what the refusal must say.
@@ -45,3 +46,14 @@ def model_of(inputs, nodes):
 def test_the_refusal_names_the_cause(inputs, nodes, cause):
     error = refusal(model_of(inputs, nodes), nv_max_shared_mem_size="48K")
     assert cause in error and "report this" not in error
+
+
+def test_a_sequence_for_the_lengths_of_parts_beside_a_loop_that_the_host_drives():
+    model = onnx.parser.parse_model(f"""{HEAD} g (float[2] x, int64 trips) => (float[2] y) {{
+        z = Loop <body = b (int64 i, bool go, float[2] s) => (bool go, float[2] t) {{ t = Neg (s) }}> (trips, , x)
+        lengths = SequenceEmpty ()
+        parts = SplitToSequence (z, lengths)
+        y = ConcatFromSequence <axis = 0> (parts)
+    }}""")
+    with pytest.raises(Exception, match="a sequence stands where the lengths must be"):
+        run_engine(build(model), {"x": np.float32([1, 2]), "trips": np.array(1)})
