@@ -213,14 +213,6 @@ Value fma(const Value& a, const Value& b, const Value& c) {
 
 Value mul_hi(const Value& a, const Value& b) { return unify_commutative(a, b).instruction("mul.hi"); }
 
-Value mul_wide(const Value& a, const Value& b) {
-  const Operands in = unify_commutative(a, b);
-  KILN_ASSERT(bits_of(in.type) == 32 && !is_float(in.type));
-  const Type wide = is_signed(in.type) ? Type::I64 : Type::U64;
-  if (in.are_integer_constants()) return Value::integer(wide, static_cast<int64_t>(in.left() * in.right()));
-  return pure(format("mul.wide.{}", suffix_of(in.type)), wide, {in.a, in.b}).assume_natural(in.are_natural());
-}
-
 Value select(const Value& condition, const Value& if_true, const Value& if_false) {
   const Operands in = unify(if_true, if_false);
   if (typed(condition, Type::Pred).is_constant()) return condition.is(0) ? in.b : in.a;

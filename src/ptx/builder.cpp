@@ -271,8 +271,6 @@ std::string braces(std::span<const Value> values) {
   return "{" + join(values, ", ", [](const Value& value) { return to_register(value).text(); }) + "}";
 }
 
-void comment(std::string_view text) { state().body += format("{:{}}// {}\n", "", 2 * state().nesting, text); }
-
 void if_then(const Value& condition, const Body& body) {
   if (condition.is_constant()) return condition.is(0) ? void() : body();
   const std::string end = new_label();

@@ -129,7 +129,6 @@ Value max(const Value& a, const Value& b);
 Value abs(const Value& x);
 Value fma(const Value& a, const Value& b, const Value& c);  // a * b + c, rounded once; integers too
 Value mul_hi(const Value& a, const Value& b);
-Value mul_wide(const Value& a, const Value& b);  // 32 by 32 to 64 bits
 Value select(const Value& condition, const Value& if_true, const Value& if_false);
 Value convert(const Value& x, Type type);  // by value; float to integer truncates and saturates
 Value bitcast(const Value& x, Type type);
@@ -144,7 +143,6 @@ void if_else(const Value& condition, const Body& if_true, const Body& if_false);
 void do_while(const std::function<Value()>& body);  // repeats while the body gives true
 void for_range(const Value& begin, const Value& end, const Value& step, const std::function<void(const Value&)>& body);
 void exit_if(const Value& condition);
-void comment(std::string_view text);
 
 // Raw instructions, for the vocabulary in this folder. Generators use that vocabulary instead.
 std::string_view suffix_of(Type type);       // such as "s32"

@@ -5,17 +5,17 @@
 namespace kiln::ptx {
 namespace {
 
-Value shuffle_with(std::string_view mode, const Value& x, const Value& other, int clamp) {
+Value shuffle_with(std::string_view mode, const Value& x, const Value& other) {
   if (x.is_constant()) return x;
   if (x.type() == Type::Pred || x.type() == Type::B16) {
-    return convert(shuffle_with(mode, convert(x, Type::U32), other, clamp), x.type());
+    return convert(shuffle_with(mode, convert(x, Type::U32), other), x.type());
   }
   if (bits_of(x.type()) == 64) {
-    const Value low = shuffle_with(mode, low_half(x), other, clamp);
-    return bitcast(join_halves(low, shuffle_with(mode, high_half(x), other, clamp)), x.type());
+    const Value low = shuffle_with(mode, low_half(x), other);
+    return bitcast(join_halves(low, shuffle_with(mode, high_half(x), other)), x.type());
   }
   const Value moved = new_register(x.type());
-  emit(format("shfl.sync.{}.b32 {}, {}, {}, {}, -1", mode, moved, x, other, clamp));
+  emit(format("shfl.sync.{}.b32 {}, {}, {}, 31, -1", mode, moved, x, other));
   return moved.assume_natural(x.is_natural());
 }
 
@@ -38,10 +38,8 @@ Value sync_block_any(const Value& condition) {
   return any;
 }
 
-Value shuffle(const Value& x, const Value& lane) { return shuffle_with("idx", x, lane, kWarpSize - 1); }
-Value shuffle_xor(const Value& x, const Value& mask) { return shuffle_with("bfly", x, mask, kWarpSize - 1); }
-Value shuffle_up(const Value& x, const Value& distance) { return shuffle_with("up", x, distance, 0); }
-Value shuffle_down(const Value& x, const Value& distance) { return shuffle_with("down", x, distance, kWarpSize - 1); }
+Value shuffle(const Value& x, const Value& lane) { return shuffle_with("idx", x, lane); }
+Value shuffle_xor(const Value& x, const Value& mask) { return shuffle_with("bfly", x, mask); }
 
 Value ballot(const Value& condition) {
   const Value lanes = new_register(Type::U32);

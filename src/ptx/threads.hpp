@@ -26,8 +26,6 @@ Value sync_block_any(const Value& condition);
 // The whole warp takes part in these. They move values of any type.
 Value shuffle(const Value& x, const Value& lane);
 Value shuffle_xor(const Value& x, const Value& mask);
-Value shuffle_up(const Value& x, const Value& distance);
-Value shuffle_down(const Value& x, const Value& distance);
 Value ballot(const Value& condition);  // U32
 
 using Combine = std::function<Value(const Value&, const Value&)>;
