@@ -154,7 +154,9 @@ constexpr Option kLaunching[] = {
 };
 
 constexpr Option kMemory[] = {
-    {"nv_max_workspace_size", kSize, "`0`", "The most activation memory for one run; `0` is no limit. Large images run in [bands](memory.md#memory) to meet it.",
+    {"nv_max_workspace_size", kSize, "`0`",
+     "The most activation memory for one run; `0` is no limit. Large images run in [bands](memory.md#memory) to meet "
+     "it.",
      [](Options& o, Value v) { o.engine.max_workspace_bytes = v.bytes(); }},
     {"kiln_memory_budget", kSize, "`0`",
      "The most memory for a partition's weights and activations; `0` is what the system allows. It can change while "
