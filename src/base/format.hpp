@@ -9,11 +9,15 @@ namespace kiln {
 
 std::string vformat(fmt::string_view pattern, fmt::format_args args);
 
-// fmt::format without the cost of its header.
-template <typename... Args>
-std::string format(fmt::format_string<Args...> pattern, Args&&... args) {
-  return kiln::vformat(pattern.get(), fmt::make_format_args(args...));
-}
+// fmt::format without the cost of its header. An object, since a function would lose to std::format, which
+// argument-dependent lookup finds wherever the standard library has it.
+struct Format {
+  template <typename... Args>
+  std::string operator()(fmt::format_string<Args...> pattern, Args&&... args) const {
+    return kiln::vformat(pattern.get(), fmt::make_format_args(args...));
+  }
+};
+inline constexpr Format format;
 
 template <typename Range, typename ToText>
 std::string join(const Range& range, std::string_view separator, ToText to_text) {
