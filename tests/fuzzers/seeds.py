@@ -49,7 +49,7 @@ def models_of_the_tests():
             models.append(onnx.load_from_string(source))
         pytest.skip()
 
-    folders = [str(TESTS / name) for name in ("ops", "dense", "kernels")]
+    folders = [str(TESTS / name) for name in ("ops", "kernels", "passes")]
     chosen = "not node_suite and not assembly and not shared_limit"
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()):
         patch.setattr(kiln, "create_session", keep_and_skip)
@@ -110,7 +110,7 @@ def with_profile(builder, config):
 
 
 def engine_files(models):
-    yield from (path.read_bytes() for path in (TESTS / "engine/formats").iterdir())
+    yield from (path.read_bytes() for path in (TESTS / "model/formats").iterdir())
     yield engines.build(engines.small_net(), with_profile, nv_max_shared_mem_size="48K")
     for number, model in enumerate(models):
         yield bytes(engines.try_build(model, engines.Log(), engines.stripping if number % 3 == 0 else None) or b"")

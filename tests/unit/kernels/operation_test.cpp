@@ -120,7 +120,7 @@ class Operations : public testing::TestWithParam<std::tuple<int, DType>> {
     }
   }
 
-  // The host rounds correctly or nearly so. tests/math holds each function to its own, tighter bound.
+  // The host rounds correctly or nearly so. tests/ptx holds each function to its own, tighter bound.
   double allowed_ulps(Op op, double x, double result) const {
     const bool is_subnormal = std::fabs(result) < (type_ == DType::F32 ? 0x1p-126 : 0x1p-1022);
     if (op == Op::Div) return is_subnormal ? 1 : 0;
