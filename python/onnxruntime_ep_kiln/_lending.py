@@ -30,12 +30,23 @@ class _Dropped(NamedTuple):
 
 _dropped: collections.deque[_Dropped] = collections.deque()  # with no lock, since a finaliser can run anywhere
 _kept: list[onnxruntime.OrtValue] = []
+_lending: weakref.WeakSet[onnxruntime.InferenceSession] = weakref.WeakSet()
+
+
+class Lender:
+    """A run's session and streams. Its outputs hold the session's weights, so they must not linger once it is dropped."""
+
+    def __init__(self, session: onnxruntime.InferenceSession, streams: Streams) -> None:
+        self.session, self.streams = weakref.ref(session), streams
+        if session not in _lending:
+            _lending.add(session)
+            weakref.finalize(session, _take_back_now).atexit = False
 
 
 class DeviceTensor:
     """An output of `run` on the GPU. CuPy, PyTorch, Numba and `run` itself take it with no copy."""
 
-    def __init__(self, value: onnxruntime.OrtValue, device_id: int, streams: Streams, ready_in: int | None) -> None:
+    def __init__(self, value: onnxruntime.OrtValue, device_id: int, lender: Lender, ready_in: int | None) -> None:
         from .native._values import ARRAY_TYPES, DataType
 
         self._value, self._ready_in = value, ready_in
@@ -47,7 +58,7 @@ class DeviceTensor:
         self._itemsize = int(element.itemsize)
         self.nbytes = math.prod(self.shape) * self._itemsize
         self.address: int = value.data_ptr() if self.nbytes else 0
-        weakref.finalize(self, _drop, value, device_id, streams).atexit = False
+        weakref.finalize(self, _drop, value, device_id, lender).atexit = False
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -79,10 +90,12 @@ def to_numpy(value: onnxruntime.OrtValue) -> Any:
     return array.view(dtype)
 
 
-def _drop(value: onnxruntime.OrtValue, device_id: int, streams: Streams) -> None:
+def _drop(value: onnxruntime.OrtValue, device_id: int, lender: Lender) -> None:
     with contextlib.suppress(RuntimeError), _driver.on_device(device_id):  # the driver fails in a forked process
-        if not any(map(_driver.is_capturing, streams)):
-            _dropped.append(_Dropped(value, device_id, [_driver.Event(stream) for stream in streams]))
+        if not any(map(_driver.is_capturing, lender.streams)):
+            _dropped.append(_Dropped(value, device_id, [_driver.Event(stream) for stream in lender.streams]))
+            if lender.session() is None:
+                _take_back_now()
             return
     _kept.append(value)  # A captured graph may read it at any time.
 
@@ -100,6 +113,11 @@ def take_back_outputs(wait: bool = False) -> None:
                 continue
             for event in dropped.events:
                 event.close()
+
+
+def _take_back_now() -> None:
+    with contextlib.suppress(RuntimeError):
+        take_back_outputs(wait=True)
 
 
 @atexit.register

@@ -38,6 +38,8 @@ def create_session(
     add_kiln(session_options, options)
     session = with_trt_types(lambda: onnxruntime.InferenceSession(model, session_options, enable_fallback=0))
     opened[session] = options
+    # Set last, so that it is released last: the session waits for its stream as it ends.
+    session._kiln_stream = (provider_options or {}).get("user_compute_stream")
     return session
 
 

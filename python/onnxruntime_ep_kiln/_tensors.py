@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _driver
 from ._frameworks import OTHER, Framework, framework_of
-from ._lending import DeviceTensor, Streams, take_back_outputs
+from ._lending import DeviceTensor, Lender, Streams, take_back_outputs
 from ._plugin import DEFAULT_STREAM, NVIDIA, get_ep_name, handle_of
 from ._sessions import opened
 
@@ -78,8 +78,9 @@ def run(
                     _driver.order(session_stream, handle)
             ready_in = session_stream
 
+        lender = Lender(session, app_streams)
         return {
-            name: outputs[name] if name in outputs else tensors.adopt(name, value, app_streams, ready_in)
+            name: outputs[name] if name in outputs else tensors.adopt(name, value, lender, ready_in)
             for name, value in zip(names, _results(session, binding))
         }
 
@@ -125,12 +126,12 @@ class _Tensors:
         named = [self._stream, *(framework.current_stream(self._device_id) for framework in self._frameworks)]
         return {_handle(stream): stream for stream in named if stream is not None} or {DEFAULT_STREAM: None}
 
-    def adopt(self, name: str, value: onnxruntime.OrtValue, streams: Streams, ready_in: int | None) -> Any:
+    def adopt(self, name: str, value: onnxruntime.OrtValue, lender: Lender, ready_in: int | None) -> Any:
         from .native._values import ARRAY_TYPES
 
         if not value.is_tensor() or value.element_type() not in ARRAY_TYPES:
             raise TypeError(f"output '{name}': no framework's tensor can hold a {value.data_type()}")
-        return next(iter(self._frameworks), OTHER).adopt(DeviceTensor(value, self._device_id, streams, ready_in))
+        return next(iter(self._frameworks), OTHER).adopt(DeviceTensor(value, self._device_id, lender, ready_in))
 
 
 def _handle(stream: Any) -> int:
@@ -180,17 +181,11 @@ def _bind(
 def _results(session: onnxruntime.InferenceSession, binding: onnxruntime.IOBinding) -> list[onnxruntime.OrtValue]:
     from onnxruntime import OrtValue
 
-    # The wrapper releases its second argument after the value. Indexing, unlike iterating, lets go of the binding.
+    # ONNX Runtime crashes if it frees a plugin's value after the session. The wrapper releases its second argument after
+    # the value, and a tuple releases its last item first.
+    needed = (getattr(session, "_kiln_stream", None), session._sess)
     values = binding.get_outputs_as_ortvaluevector()
-    return [OrtValue(values[i], session._sess if _values_need_their_session() else None) for i in range(len(values))]
-
-
-@functools.cache
-def _values_need_their_session() -> bool:
-    """Older releases crash when they free a value of a plugin's after its session."""
-    import onnxruntime
-
-    return [int(part) for part in onnxruntime.__version__.split(".")[:2]] < [1, 30]
+    return [OrtValue(values[i], needed) for i in range(len(values))]
 
 
 @functools.cache

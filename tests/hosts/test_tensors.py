@@ -149,6 +149,27 @@ def test_an_output_outlives_its_session_and_the_process_ends_cleanly():
     run_python(code, MALLOC_PERTURB_=165, GLIBC_TUNABLES="glibc.malloc.tcache_count=0")  # which spoil what is freed
 
 
+@pytest.mark.parametrize("session_goes_first", [True, False])
+def test_a_session_ends_with_its_last_output_and_before_its_stream(session_goes_first):
+    class Stream:
+        def __init__(self):
+            self.owner = cuda.streams(1)
+            (self.ptr,) = self.owner.__enter__()
+
+        def __del__(self):
+            sessions_at_the_end.append(len(kiln.statistics("ending")))
+            self.owner.__exit__(None, None, None)
+
+    sessions_at_the_end = []
+    with cuda.primary_context():
+        held = [kiln_session(affine_model(), user_compute_stream=Stream(), kiln_tag="ending")]
+        held.append(kiln.run(held[0], {"x": kiln.run(held[0], {"x": random([3, 8])})["y"]}, wait=False)["y"])
+        del held[0 if session_goes_first else 1]
+        assert sessions_at_the_end == []
+        held.clear()
+        assert sessions_at_the_end == [0]
+
+
 def test_a_run_can_be_captured_if_it_is_given_its_outputs(streams):
     session = kiln_session(affine_model(), user_compute_stream=streams[1], kiln_specialize="none")
     x, y = CudaArray(random([3, 8])), CudaArray(random([3, 8]))

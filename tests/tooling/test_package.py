@@ -47,6 +47,7 @@ def test_a_wheel_installs_and_runs(wheel, tmp_path):
 
 @pytest.mark.skipif(platform.libc_ver()[1] < "2.34", reason="needs a build against a newer glibc")
 def test_the_audit_refuses_a_build_for_a_newer_glibc(wheel, tmp_path):
+    pytest.importorskip("auditwheel")
     with pytest.raises(SystemExit, match="auditwheel refuses .*manylinux_2_[3-9]"):
         formats.audit(Path(shutil.copy(wheel, tmp_path)))
     assert not list(tmp_path.iterdir())
