@@ -54,7 +54,10 @@ bool KernelWriter::fits_index_type(const Dim& dim) {
 
 ptx::Address KernelWriter::element(const ptx::Address& start, int element_bytes, const Dim& offset,
                                    std::span<const ptx::Value> axes) {
-  const int64_t constant = is_built_in(offset.offset()) ? offset.offset() : 0;
+  // A position in the padding, which is never read, may lie too far away for its bytes to be counted.
+  constexpr int64_t kFarthest = int64_t{1} << 48;
+  const bool is_near = offset.offset() >= -kFarthest && offset.offset() <= kFarthest;
+  const int64_t constant = is_near && is_built_in(offset.offset()) ? offset.offset() : 0;
   return start.element(index(offset - constant, axes), element_bytes) + constant * element_bytes;
 }
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from support.engines import build, refusal, run_engine
+from support.engines import build, built_file, refusal, run_engine, run_program
 
 HEAD = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>'
 # A graph's inputs and constants, its nodes, and what the refusal must say.
@@ -57,3 +57,11 @@ def test_a_sequence_for_the_lengths_of_parts_beside_a_loop_that_the_host_drives(
     }}""")
     with pytest.raises(Exception, match="a sequence stands where the lengths must be"):
         run_engine(build(model), {"x": np.float32([1, 2]), "trips": np.array(1)})
+
+
+def test_padding_whose_offset_in_bytes_overflows(tmp_path):
+    """The overflow itself shows only with KILN_SANITIZE=undefined."""
+    graph = "g (int32[20, 10, n] x) => (y) <int64[3] to = {2147483647, 1, 1}> { y = CenterCropPad (x, to) }"
+    onnx.save(onnx.parser.parse_model(HEAD + graph), tmp_path / "m.onnx")
+    explained = run_program(built_file("kiln"), "explain", tmp_path / "m.onnx", "--shapes=x:20x10x644245104")
+    assert "in 1 steps" in explained.stdout and "[2147483647, 1, 1]" in explained.stdout
