@@ -1,6 +1,7 @@
 #include "ops/lowering.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "graph/scalar.hpp"
 #include "graph/type_mismatch.hpp"
@@ -16,11 +17,13 @@ struct OpenQuestion : std::exception {};
 constexpr int64_t kFreeSteps = 1 << 18;
 constexpr int64_t kStepsPerValue = 256;
 
-int64_t count_values(const Model& model) {
+// Nodes may share a body, which would otherwise be walked once for each path to it.
+int64_t count_values(const Model& model, std::set<const Model*>& seen) {
+  if (!seen.insert(&model).second) return 0;
   int64_t count = std::ssize(model.inputs) + std::ssize(model.initializers);
   for (const ModelNode& node : model.nodes) {
     count += std::ssize(node.outputs);
-    for (const Model* body : bodies_of(node)) count += count_values(*body);
+    for (const Model* body : bodies_of(node)) count += count_values(*body, seen);
   }
   return count;
 }
@@ -30,7 +33,8 @@ int64_t count_values(const Model& model) {
 Graph lower(const Model& model, const Assumptions& assumptions) { return Lowering(assumptions).run(model); }
 
 Graph Lowering::run(const Model& model) && {
-  most_steps_ = kFreeSteps + kStepsPerValue * count_values(model);
+  std::set<const Model*> seen;
+  most_steps_ = kFreeSteps + kStepsPerValue * count_values(model, seen);
   Scope scope(model, nullptr);
   for (const ModelValue& input : model.inputs) scope.bind(input.name, Binding::of(add_input(input)));
   try {
