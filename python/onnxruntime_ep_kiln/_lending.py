@@ -34,7 +34,7 @@ _lending: weakref.WeakSet[onnxruntime.InferenceSession] = weakref.WeakSet()
 
 
 class Lender:
-    """A run's session and streams. Its outputs hold the session's weights, so they must not linger once it is dropped."""
+    """A run's session and streams. Its outputs hold the weights, so they must not linger once it is dropped."""
 
     def __init__(self, session: onnxruntime.InferenceSession, streams: Streams) -> None:
         self.session, self.streams = weakref.ref(session), streams

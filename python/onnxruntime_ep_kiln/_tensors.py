@@ -181,8 +181,8 @@ def _bind(
 def _results(session: onnxruntime.InferenceSession, binding: onnxruntime.IOBinding) -> list[onnxruntime.OrtValue]:
     from onnxruntime import OrtValue
 
-    # ONNX Runtime crashes if it frees a plugin's value after the session. The wrapper releases its second argument after
-    # the value, and a tuple releases its last item first.
+    # ONNX Runtime crashes if it frees a plugin's value after the session. The wrapper releases its second argument
+    # after the value, and a tuple releases its last item first.
     needed = (getattr(session, "_kiln_stream", None), session._sess)
     values = binding.get_outputs_as_ortvaluevector()
     return [OrtValue(values[i], needed) for i in range(len(values))]

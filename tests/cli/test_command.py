@@ -269,7 +269,8 @@ def test_another_project_builds_against_the_installed_package_and_runs_with_no_o
     prefix = tmp_path / "installed here"
     run_program("cmake", "--install", built_file("kiln").parents[1], "--prefix", prefix)
     shutil.copytree(ROOT / "samples/hello_engine", tmp_path / "app")
-    run_program("cmake", "-S", tmp_path / "app", "-B", tmp_path / "out", f"-DCMAKE_PREFIX_PATH={prefix}")
+    generator = [] if shutil.which("make") else ["-G", "Ninja"]
+    run_program("cmake", "-S", tmp_path / "app", "-B", tmp_path / "out", *generator, f"-DCMAKE_PREFIX_PATH={prefix}")
     run_program("cmake", "--build", tmp_path / "out")
     onnx.save(single_node("Neg", np.zeros(3, np.float32), dynamic=False)[0], tmp_path / "m.onnx")
     process = run_program(tmp_path / "out/hello_engine", tmp_path / "m.onnx", LD_DEBUG="libs")
