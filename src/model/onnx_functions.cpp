@@ -85,7 +85,9 @@ void OnnxFunctions::note_copy(const Model& body, size_t longer_names_by) { note_
 // A graph that is passed to a function ends up deeper than it is written.
 void OnnxFunctions::note_model(const Model& model, size_t longer_names_by, int depth) {
   check_nesting(depth);
-  const auto note_name = [&](const std::string& name) { note_bytes(sizeof name + name.size() + longer_names_by); };
+  const auto note_name = [&](const std::string& name) {
+    note_bytes(sizeof(std::string) + name.size() + longer_names_by);
+  };
   note_name(model.name);
   for (const ModelValue& input : model.inputs) note_name(input.name);
   for (const ModelValue& output : model.outputs) note_name(output.name);
@@ -108,7 +110,7 @@ void OnnxFunctions::note_attribute(const Attribute& attribute, size_t longer_nam
   if (const auto* list = std::get_if<std::vector<int64_t>>(&attribute)) note_bytes(list->size() * sizeof(int64_t));
   if (const auto* list = std::get_if<std::vector<float>>(&attribute)) note_bytes(list->size() * sizeof(float));
   if (const auto* texts = std::get_if<std::vector<std::string>>(&attribute)) {
-    for (const std::string& text : *texts) note_bytes(sizeof text + text.size());
+    for (const std::string& text : *texts) note_bytes(sizeof(std::string) + text.size());
   }
   if (const auto* body = std::get_if<std::shared_ptr<const Model>>(&attribute))
     note_model(**body, longer_names_by, depth + 1);

@@ -142,6 +142,7 @@ def test_shapes_that_never_repeat_compile_nothing():
 
 
 @pytest.mark.gpu
+@pytest.mark.full
 @pytest.mark.parametrize("options", [{}, {"nv_target_sm": "sm86"}], ids=["own", "sm86"])
 @pytest.mark.parametrize(("name", "batch"), [("minilm", 1), ("minilm", 32), ("resnet18", 1), ("resnet18", 32)])
 @pytest.mark.needs_sm(86)
