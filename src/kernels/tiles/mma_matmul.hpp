@@ -26,6 +26,11 @@ struct MmaTactic {
   int registers() const;  // an estimate
 };
 
+// The product and the convolution by patches compete, so their estimates must rest on the same figures.
+inline constexpr double kMemoryLatency = 650;
+inline constexpr double kL2BytesPerCycle = 44;  // into one processor
+inline constexpr double kSharedBytesPerCycle = 128;
+
 bool runs_on_tensor_cores(DType type, const StepContext& context);
 bool may_sum_in_half(const Group& group, const Product& product, const StepContext& context);
 

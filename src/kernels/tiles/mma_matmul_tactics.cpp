@@ -27,9 +27,6 @@ struct Sizes {
 };
 
 double estimate_cycles(const MmaTactic& tactic, const Sizes& sizes, const Target& target) {
-  constexpr double kMemoryLatency = 650;
-  constexpr double kL2BytesPerCycle = 44;  // into one processor
-  constexpr double kSharedBytesPerCycle = 128;
   constexpr double kSplitLatency = 3000;
   constexpr double kRowsThatReuseWeights = 512;
 

@@ -186,11 +186,7 @@ class PatchConv {
   Value warp_column_;
 };
 
-// In the terms of the implicit product's estimate, with which it competes.
 double estimate_cycles(const PatchTactic& tactic, const Product& product, const StepContext& context) {
-  constexpr double kMemoryLatency = 650;
-  constexpr double kL2BytesPerCycle = 44;
-  constexpr double kSharedBytesPerCycle = 128;
   constexpr double kStageStart = 550;  // no fragments are loaded ahead across its barrier
   const Target& target = context.target();
   const auto blocks = static_cast<double>(
