@@ -20,5 +20,6 @@ APP_MODELS = [
     *("depth-anything", "sam-encoder", "segformer", "convnext", "efficientnetv2", "conformer", "hifigan"),
     *("modernbert", "bert-padded", "qwen3-prompt"),
 ]
-NAMES = [*TOLERANCES, *APP_MODELS]
-GROUPS = {"twelve": list(TOLERANCES), "apps": [*APP_MODELS, "upscaler"]}
+FP32_FILES = ["upscaler-fp32", "bert-padded-fp32", "sam-encoder-fp32"]
+NAMES = [*TOLERANCES, *APP_MODELS, *FP32_FILES]
+GROUPS = {"twelve": list(TOLERANCES), "apps": [*APP_MODELS, "upscaler"], "fp32": FP32_FILES}

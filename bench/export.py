@@ -57,7 +57,7 @@ def _write_model(name: str, subject: "Subject", path: Path) -> None:
     if isinstance(subject.model, decoder.Decoder):
         return decoder.export(subject.model, path)
     export = partial(torch.onnx.export, f=str(path), input_names=list(subject.feeds))
-    if name in app_zoo.ENTRIES and app_zoo.ENTRIES[name].torchscript:
+    if (entry := app_zoo.ENTRIES.get(name.removesuffix("-fp32"))) and entry.torchscript:
         try:
             return export(subject.model, tuple(subject.inputs), opset_version=17, dynamo=False)
         except Exception:  # What it can trace varies with the libraries' versions, and its errors share no base.

@@ -23,6 +23,7 @@ from bench.measure import (
     Launch,
     Result,
     excess_error,
+    l2_error,
     median_milliseconds,
     median_milliseconds_after_pauses,
     relative_error,
@@ -122,6 +123,9 @@ class BoundSession:
         if self._unquantized is not None:
             return excess_error(self.output(), self._expected, self._unquantized)
         return relative_error(self.output(), self._expected)
+
+    def l2_error(self) -> float:
+        return l2_error(self.output(), self._expected)
 
 
 def traced_runs(trace: Path) -> list[list[Launch]]:

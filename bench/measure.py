@@ -47,6 +47,13 @@ def relative_error(actual: Array, expected: Array) -> float:
     return math.inf if math.isnan(error) else error
 
 
+def l2_error(actual: Array, expected: Array) -> float:
+    """The Euclidean distance, in units of the expected values' length."""
+    return math.sqrt(
+        np.square(actual.astype(np.float64) - expected).sum() / np.square(expected, dtype=np.float64).sum()
+    )
+
+
 def tolerance_beside(pytorch_error: float) -> float:
     """A tolerance for a model on which PyTorch's own fp16 has this error. It is finite even if PyTorch overflows."""
     return min(4 * pytorch_error, 0.25)

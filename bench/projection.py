@@ -42,6 +42,7 @@ class Timed:
     costs: Costs
     processors: int
     hertz: float
+    l2_error: float
 
     def identity(self) -> tuple[object, ...]:
         return (
@@ -86,7 +87,8 @@ class _Profiled(Steady):
             if named := _PTX_FILE.search(file.name):
                 costs[named[1]] |= tensor_costs(file.read_text())
                 files.append(named[0])
-        return Timed(self._choice, launches, files, dict(costs), self.green.processors, self.green.hertz)
+        green, error = self.green, self.session.l2_error()
+        return Timed(self._choice, launches, files, dict(costs), green.processors, green.hertz, error)
 
 
 def _cycles_of(launch: Launch, forms: set[float]) -> float:
@@ -134,7 +136,8 @@ def _time_plans(
 def _variant(card: str, choice: dict[str, str], folder: Path, options: argparse.Namespace) -> Variant:
     """All share a cache, so that nothing is compiled again under the profiler."""
     environment = {"KILN_CACHE_DIR": str(folder / "cache")}
-    return Variant(card, _UNTUNED | choice, environment, options.package, CARDS[card].processors)
+    settings = _UNTUNED | choice | ({"kiln_precision": options.precision} if options.precision else {})
+    return Variant(card, settings, environment, options.package, CARDS[card].processors)
 
 
 def _count_and_project(
@@ -155,7 +158,7 @@ def _count_and_project(
             continue
         seconds = project(work, CARDS[card])
         cell.samples = [1e3 * sum(seconds.values())]
-        cell.details = {"plan": timed.describe(), "seconds": seconds}
+        cell.details = {"plan": timed.describe(), "seconds": seconds, "l2_error": timed.l2_error}
         cell.details["launches"] = [[each.kernel, each.details["tactic"], *w] for each, w in zip(timed.launches, work)]
     return {card: cell for card, (cell, _) in plans.items()}
 
@@ -196,11 +199,16 @@ def report(sheet: waves.Sheet, baseline: waves.Sheet | None) -> None:
         if baseline and times:
             ratios = {name: ms / old for name, ms in times.items() if (old := baseline.cell(name, card).value)}
             print(f"{card} projection over the baseline's: {mean_and_worst(ratios)}")
+            errors = {
+                name: cells[name].details["l2_error"] / baseline.cell(name, card).details["l2_error"] for name in ratios
+            }
+            print(f"{card} plan's measured L2 error over the baseline's: {mean_and_worst(errors)}")
 
 
 def main() -> int:
     parser = waves.make_parser("projection", __doc__)
     parser.add_argument("--card", action="append", choices=CARDS, help="repeatable (default: all)")
+    parser.add_argument("--precision", help="a value of kiln_precision, in place of the default")
     parser.add_argument("--counting-jobs", type=waves.positive, default=8, metavar="N", help="profilers at a time")
     parser.add_argument(
         "--baseline", type=Path, metavar="FILE", help="another build's projection.json, to compare with"

@@ -50,22 +50,25 @@ class Subject:
     @classmethod
     @torch.no_grad()
     def named(cls, name: str) -> "Subject":
-        if name in app_zoo.ENTRIES:
-            model, inputs = app_zoo.build(name), app_zoo.fresh_inputs(name)
+        """The model is in fp16, unless its name ends in -fp32. Both have the same weights and tolerance."""
+        stem = name.removesuffix("-fp32")
+        if stem in app_zoo.ENTRIES:
+            model, inputs = app_zoo.build(stem), app_zoo.fresh_inputs(stem)
         else:
-            model, inputs = zoo.build(name).to(pytorch.device()), [zoo.fresh_input(name)]
+            model, inputs = zoo.build(stem).to(pytorch.device()), [zoo.fresh_input(stem)]
+        halves = [tensor.to(pytorch.device()) for tensor in inputs]
+        dtype = torch.float16 if name == stem else torch.float32
+        inputs = [tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in inputs]
         if isinstance(model, decoder.Decoder):
             feeds = model.feeds(inputs[0])
         else:
             feeds = {f"input{number or ''}": tensor.numpy() for number, tensor in enumerate(inputs)}
         inputs = [tensor.to(pytorch.device()) for tensor in inputs]
-        dtype = torch.float32 if name.endswith("-fp32") else torch.float16
         expected = pytorch.reference(model.float(), inputs)
-        model.to(dtype)
-        tolerance = TOLERANCES.get(name.removesuffix("-fp32"))
+        tolerance = TOLERANCES.get(stem)
         if tolerance is None:
-            tolerance = tolerance_beside(relative_error(model(*inputs).float().cpu().numpy(), expected))
-        return cls(model, inputs, feeds, expected, tolerance, dtype)
+            tolerance = tolerance_beside(relative_error(model.half()(*halves).float().cpu().numpy(), expected))
+        return cls(model.to(dtype), inputs, feeds, expected, tolerance, dtype)
 
     def zeroing_errors(self, most: int | None = None) -> dict[str, float]:
         errors = zeroing_errors(self.model.float(), self.inputs, partial(relative_error, expected=self.expected), most)

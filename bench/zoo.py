@@ -136,9 +136,7 @@ def _initialise(path: str, layer: nn.Module) -> None:
 
 @torch.no_grad()
 def build(name: str) -> nn.Module:
-    """The model in fp16, unless its name ends in -fp32. Every process gets the same weights."""
-    if name.endswith("-fp32"):
-        return build(name.removesuffix("-fp32")).float()
+    """The model in fp16. Every process gets the same weights."""
     torch.manual_seed(0)
     model = ENTRIES[name].construct()
     for path, layer in model.named_modules():
@@ -155,6 +153,6 @@ def build(name: str) -> nn.Module:
 def fresh_input(name: str) -> Tensor:
     """A random input that differs from call to call and from run to run."""
     torch.default_generator.seed()
-    entry = ENTRIES[name.removesuffix("-fp32")]
+    entry = ENTRIES[name]
     tensor = entry.sample(entry.input_shape)
-    return tensor.half() if tensor.is_floating_point() and not name.endswith("-fp32") else tensor
+    return tensor.half() if tensor.is_floating_point() else tensor

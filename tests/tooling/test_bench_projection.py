@@ -17,7 +17,7 @@ PRINTED = """==PROF== Connected to process 7
 
 def plan_with(costs, kernel="matmul", tactic="mma"):
     launches = [Launch(kernel, 3, {"grid": "48x2x1", "tactic": tactic}), Launch("rows", 1, {"grid": "9x1x1"})]
-    return Timed({}, launches, [], costs, processors=32, hertz=2e9)
+    return Timed({}, launches, [], costs, processors=32, hertz=2e9, l2_error=0.0)
 
 
 @pytest.mark.parametrize(
