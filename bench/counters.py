@@ -21,7 +21,9 @@ from bench.options import ROOT, Variant
 _METRICS = {
     "dram": "dram__bytes.sum",
     "hmma": "sm__inst_executed_pipe_tensor_op_hmma.sum",
+    "hfma2": "sm__inst_executed_pipe_tensor_op_hmma_type_hfma2.sum",
     "imma": "sm__inst_executed_pipe_tensor_op_imma.sum",
+    "passes": "profiler__replayer_passes",
 }
 _NCU = "ncu --csv --print-units base --profile-from-start off --clock-control none --cache-control none"
 
@@ -30,7 +32,7 @@ _NCU = "ncu --csv --print-units base --profile-from-start off --clock-control no
 class Counted:
     kernel: str
     grid: str  # As in Kiln's traces.
-    counts: dict[str, float]  # By the keys of _METRICS.
+    counts: dict[str, float]  # Bytes as "dram", and tensor instructions by their pipe.
 
 
 def read_counts(printed: str) -> list[Counted]:
@@ -40,6 +42,10 @@ def read_counts(printed: str) -> list[Counted]:
         grid = "x".join(re.findall(r"\d+", row["Grid Size"]))
         launch = launches.setdefault(row["ID"], Counted(row["Kernel Name"], grid, {}))
         launch.counts[keys[row["Metric Name"]]] = float(row["Metric Value"].replace(",", ""))
+    for launch in launches.values():
+        if launch.counts.pop("passes") != 1:
+            raise JobError(f"ncu had to replay {launch.kernel}, which spoils its count of DRAM bytes")
+        launch.counts["hmma"] -= launch.counts.pop("hfma2")  # Hopper does some plain fp16 arithmetic in that pipe.
     return list(launches.values())
 
 
@@ -48,7 +54,7 @@ def count(task: kiln.Task, variant: Variant, pipes: Collection[str], options: ar
     log = options.results / f"{task.name}.{variant.name}.ncu.log"
     order = {"model": task.model, "data": task.data, "options": variant.provider_options, "package": variant.package}
     order |= {"folder": options.results, "timeout_s": options.timeout}
-    command = [*_NCU.split(), "--metrics", ",".join(_METRICS[key] for key in ["dram", *sorted(pipes)])]
+    command = [*_NCU.split(), "--metrics", ",".join(_METRICS[key] for key in sorted({"dram", "hmma", "hfma2", "passes", *pipes}))]
     command += [sys.executable, "-m", "bench.counters", json.dumps(order, default=os.path.abspath)]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | variant.environment, capture_output=True, text=True)
     log.write_text(done.stdout + done.stderr)
@@ -62,7 +68,7 @@ def _run_once(model: str, data: str, options: dict[str, str], package: str | Non
     turns.share()
     kiln.import_plugin(Path(package) if package else None)
     session = kiln.BoundSession(Path(model), dict(np.load(data)), options | {"enable_cuda_graph": "0"})
-    session.run()
+    session.settle()
     turns.monopolise()  # The DRAM counter would see other processes' traffic.
     session.run()  # Leaves in L2 what a steady run finds there.
     with gpu.profiler_range():

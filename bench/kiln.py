@@ -33,6 +33,7 @@ from bench.options import ROOT, Variant
 NVIDIA = 0x10DE
 _FLOAT8E4M3FN = 17
 _PROFILED_RUNS = 3
+_RUNS_TO_SETTLE = 5
 CALLERS = ("numpy", "every-200ms")
 CUDA_PROVIDER = "CUDAExecutionProvider"
 Provider = Literal["kiln", "cpu", "cuda"]
@@ -106,6 +107,15 @@ class BoundSession:
             binding.bind_ortvalue_output(present.name, self._inputs[present.name.replace("present", "past_key_values")])
         self.session, self.binding, self.place = session, binding, place
         self.run = partial(session.run_with_iobinding, binding)
+
+    def settle(self) -> None:
+        """Runs until no plan is on its way. Steps whose promoted sums keep being redone get a new one."""
+        plugin, before = import_plugin(), None
+        while before != (plans := [each["plans_compiled"] for each in plugin.statistics(self.session)]):
+            for _ in range(_RUNS_TO_SETTLE):
+                self.run()
+            plugin.wait_until_settled(self.session)
+            before = plans
 
     def poison_output(self) -> None:
         self._output.update_inplace(self._poison)

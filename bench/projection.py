@@ -149,7 +149,7 @@ def _count_and_project(
             continue
         try:
             if timed.identity() not in counted:
-                pipes = {"hmma"} | {pipe for costs in timed.costs.values() for pipe, _ in costs}
+                pipes = {pipe for costs in timed.costs.values() for pipe, _ in costs}
                 variant = _variant(card, timed.choice, folder, options)
                 counted[timed.identity()] = counters.count(task, variant, pipes, options)
             work = work_of(timed, counted[timed.identity()])

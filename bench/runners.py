@@ -12,7 +12,6 @@ from bench.measure import median_milliseconds
 from bench.options import Variant
 
 COLD_START_THREADS = 8
-_RUNS_TO_SETTLE = 3  # CUDA graphs are built once a shape has repeated.
 
 
 @dataclass
@@ -25,16 +24,15 @@ class Steady:
     """A session that has finished compiling and tuning."""
 
     def __init__(self, task: kiln.Task, variant: Variant) -> None:
-        plugin, options = kiln.import_plugin(variant.package), dict(variant.provider_options)
+        kiln.import_plugin(variant.package)
+        options = dict(variant.provider_options)
         self.green = gpu.make_green_context(variant.processors) if variant.processors else None
         if self.green:
             options["user_compute_stream"] = str(self.green.stream)
         self.session = kiln.BoundSession(task.model, dict(np.load(task.data)), options)
         self.session.run()
         self._first_error = self.session.error()
-        for _ in range(_RUNS_TO_SETTLE):
-            self.session.run()
-        plugin.wait_until_settled(self.session.session)
+        self.session.settle()
 
     def milliseconds(self) -> float:
         return median_milliseconds(self.session.run, seconds=0.05, least_calls=5)

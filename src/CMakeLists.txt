@@ -31,6 +31,10 @@ kiln_precompile(kiln_core)
 set_source_files_properties(runtime/diagnostics/report.cpp PROPERTIES COMPILE_DEFINITIONS KILN_VERSION="${PROJECT_VERSION}")
 
 file(GLOB provider_sources CONFIGURE_DEPENDS api/*.cpp provider/*.cpp)
+file(GLOB cold_provider_sources CONFIGURE_DEPENDS api/selftest*.cpp api/outline*.cpp api/explain.cpp api/network.cpp
+  api/building.cpp)
+set_source_files_properties(${cold_provider_sources} PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+  COMPILE_OPTIONS $<TARGET_PROPERTY:kiln_cold_code,INTERFACE_COMPILE_OPTIONS>)
 add_library(kiln_provider OBJECT ${provider_sources})
 target_include_directories(kiln_provider PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(kiln_provider PUBLIC KILN_BUILDING_LIBRARY PRIVATE KILN_VERSION="${PROJECT_VERSION}")

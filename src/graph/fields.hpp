@@ -47,13 +47,17 @@ std::string_view for_each_field(MaybeConst<Conv> auto& conv, auto&& visit) {
 
 std::string_view for_each_field(MaybeConst<Attention> auto& attention, auto&& visit) {
   auto& [query, key, value, score, keys, head_size, operand_type, zero_rows, first_key, end_key, sink, cache, is_exact,
-         unmasked] = attention;
+         unmasked, clear] = attention;
   visit("keys", keys), visit("head", head_size), visit("type", operand_type), visit("zero_rows", zero_rows);
   visit("query", query), visit("key", key), visit("value", value), visit("score", score);
   visit("first_key", first_key), visit("end_key", end_key), visit("sink", sink), visit("exact", is_exact);
   if (unmasked) {
     auto& [first, end] = *unmasked;
     visit("first_unmasked", first), visit("end_unmasked", end);
+  }
+  if (clear) {
+    auto& [first, end] = *clear;
+    visit("first_clear", first), visit("end_clear", end);
   }
   if (cache) {
     auto& [start, members, most_keys, stored_type, extends, slides, evicted, query_term, key_term] = *cache;

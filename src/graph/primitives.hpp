@@ -116,13 +116,15 @@ struct Attention {
   std::optional<Cache> cache;
   bool is_exact = false;  // as in a MatMul
 
-  // Keys outside these I64 bounds are known to get a weight of zero, so a kernel may skip them.
-  struct Unmasked {
+  struct KeyBounds {
     static constexpr int kRows = 64;  // each aligned group of so many has the same bounds
-    Expr first;
+    Expr first;                       // I64
     Expr end;
   };
-  std::optional<Unmasked> unmasked;
+  // Keys outside these are known to get a weight of zero, so a kernel may skip them.
+  std::optional<KeyBounds> unmasked;
+  // Within these the mask is known to change no score, so a kernel need not read it.
+  std::optional<KeyBounds> clear;
 };
 
 // Waits for its input, a small I64 tensor of constant shape, and gives its elements to consecutive symbols.

@@ -49,6 +49,7 @@ struct MmaConfig {
   int products = 1;         // that share the left operand
   bool whole_rows = false;  // for statistics
   bool quantizes = false;   // its left operand
+  bool prescales = false;   // if it narrows: a kernel before it does so to the left operand, as well as to the right
 };
 
 struct PatchConfig {
@@ -144,6 +145,9 @@ struct ThinConfig {
   int line_tiles;  // of a warp
   int slices;      // warps that share the depth
   int ahead;       // steps that a warp has on their way
+  int warps = 4;
+  int stages = 0;  // of rows in shared memory; with none they come through L1
+  int splits = 1;  // blocks along the depth
 };
 
 // A block of warpgroups that multiply and one warp that copies for them. The block may work through many tiles.

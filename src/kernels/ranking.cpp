@@ -5,6 +5,8 @@
 #include <numeric>
 #include <sstream>
 
+#include "base/parallel.hpp"
+
 namespace kiln {
 namespace {
 
@@ -85,6 +87,17 @@ Ranking rank_tactics(const Problem& problem, const Target& target, const TacticR
 const Ranking& Rankings::of(const Problem& problem) {
   const auto known = known_.find(problem.identity);
   return known != known_.end() ? known->second : known_[problem.identity] = rank_tactics(problem, target_, rules_);
+}
+
+void Rankings::rank_together(std::span<const Problem* const> problems, int threads) {
+  std::vector<const Problem*> unknown;
+  std::ranges::copy_if(problems, std::back_inserter(unknown),
+                       [&](const Problem* problem) { return !known_.contains(problem->identity); });
+  std::vector<Ranking> rankings(unknown.size());
+  parallel_for(unknown.size(), threads,
+               [&](size_t number) { rankings[number] = rank_tactics(*unknown[number], target_, rules_); });
+  for (size_t number = 0; number < unknown.size(); ++number)
+    known_[unknown[number]->identity] = std::move(rankings[number]);
 }
 
 }  // namespace kiln

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -44,6 +45,8 @@ class Rankings {
 
   const Target& target() const { return target_; }
   const Ranking& of(const Problem& problem);
+  // So that `of` finds them. They must differ.
+  void rank_together(std::span<const Problem* const> problems, int threads);
 
  private:
   const Target& target_;

@@ -78,12 +78,14 @@ StepCode generate(const Problem& problem, const Tactic& tactic, const Target& ta
   StepCode& code = context.code();
   std::visit([&](const auto& config) { generate(config, tactic.resources, context); }, tactic.config);
   add_thin_alternative(context);
+  const size_t swept = code.slabs.launch;
   if (launching == Launching::InBands) {
-    take_place_from_arguments(code.kernels[0], code.launches[0]);
+    take_place_from_arguments(code.kernels[swept], code.launches[swept]);
   } else if (target.has_watchdog) {
     split_long_launches(code, problem, tactic.resources, target.machine);
   }
-  if (code.launches.size() != 1 || code.launches[0].parts != 1 || !code.kernels[0].listing) code.slabs = {};
+  if (code.launches.size() != swept + 1 || code.launches[swept].parts != 1 || !code.kernels[swept].listing)
+    code.slabs = {};
   add_column_totals(context);
   if (!problem.settings.avoid_tensor_maps) {
     for (Kernel& kernel : code.kernels) kernel.listing.reset();

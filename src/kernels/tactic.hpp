@@ -34,10 +34,10 @@ struct StepCode {
   std::vector<Buffer> buffers;
   std::vector<Kernel> kernels;
   std::vector<Launch> launches;
-  Slabs slabs;  // of the first launch
+  Slabs slabs;
 };
 
-// InBands is for code that has slabs. Its first launch's first argument then stands for the number of a band's first
+// InBands is for code that has slabs. Their launch's first argument then stands for the number of a band's first
 // block. If the slabs have lines, the second stands for their lag.
 enum class Launching : uint8_t { Whole, InBands };
 

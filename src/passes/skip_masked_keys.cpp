@@ -4,7 +4,8 @@
 #include <cmath>
 #include <limits>
 
-#include "graph/slope.hpp"
+#include "base/integer.hpp"
+#include "graph/score.hpp"
 #include "kernels/ranking.hpp"
 #include "passes/editing.hpp"
 #include "passes/passes.hpp"
@@ -12,7 +13,7 @@
 namespace kiln {
 namespace {
 
-constexpr int64_t kGroup = Attention::Unmasked::kRows;
+constexpr int64_t kGroup = Attention::KeyBounds::kRows;
 constexpr double kMaskedScore = -8192;  // the mildest mask in use is -10,000
 constexpr double kLeastBestScore = -512;
 constexpr double kVanishingExponent = 160;  // e to minus this is zero in fp32
@@ -34,46 +35,69 @@ class MaskedKeys {
                       [](const Expr& part) { return part.op() == Op::Result ? constant(DType::F32, 0) : part; })) {}
 
   void run(const Machine& machine, bool is_forced) {
+    if (!mask_.uses_axis(kKeyAxis)) return;
     const double slope = steepest_slope(attention_.score);
-    if (!mask_.uses_axis(kKeyAxis) || !std::isfinite(slope) || !(is_forced || is_worth_checking(machine))) return;
-    find_repeats();
+    const std::optional<BareScore> bare = mask_.has_loads() ? without_mask(attention_.score) : std::nullopt;
+    const double affordable = is_forced ? HUGE_VAL : kMostOverhead * microseconds_to_attend(machine);
+    const double launches = machine.microseconds(2 * machine.latency.launch);
+    const bool skips = std::isfinite(slope) && launches + microseconds_to_read_operands(machine) < affordable;
+    const bool clears = bare && launches < affordable;
+    if (!skips && !clears) return;
+    find_repeats(clears ? bare->is_clear : mask_);
     // A bias of each head's own would take as long to search as to apply.
     if (mask_.has_loads() && sharers_ == 1 && period_ == rows_) return;
 
-    const auto [first, end] = unmasked_keys();
-    const Dim batch = Dim::axis(kBatchAxis, batch_);
-    const Index group{floor_div(batch, sharers_), floor_div(mod(Dim::axis(kRowAxis, rows_), period_), kGroup)};
-    const Expr is_moderate = less(graph_.load(largest_product(), Index{batch}) * constant(DType::F32, slope),
-                                  constant(DType::F32, kMostShift));
-    attention_.unmasked = {select(is_moderate, cast(graph_.load(first, group), DType::I64), Dim(0)),
-                           select(is_moderate, cast(graph_.load(end, group), DType::I64), Dim(keys_))};
+    const ValueId best = reduce(ReduceOp::Max, DType::F32, mask_rows(), keys_,
+                                [&](const Index& at, const Dim& key) { return at_row(mask_, at, key); });
+    const auto is_unmasked = [&](const Index& at, const Dim& key) { return ~is_masked(best, at, key); };
+    const ValueId first = first_key_where(is_unmasked);
+    if (clears) {
+      const ValueId end = first_key_where([&](const Index& at, const Dim& key) {
+        return less_equal(cast(graph_.load(first, at), DType::I64), key) & ~at_row(bare->is_clear, at, key);
+      });
+      attention_.clear = {of_group(ReduceOp::Max, first), of_group(ReduceOp::Min, end)};
+    }
+    if (!skips) return;
+    const ValueId end = reduce(ReduceOp::Max, DType::I32, mask_rows(), keys_, [&](const Index& at, const Dim& key) {
+      return select(is_unmasked(at, key), cast(key + 1, DType::I32), integer_constant(DType::I32, 0));
+    });
+    const Attention::KeyBounds bounds{of_group(ReduceOp::Min, first), of_group(ReduceOp::Max, end)};
+    const Expr is_moderate =
+        less(graph_.load(largest_product(), Index{Dim::axis(kBatchAxis, batch_)}) * constant(DType::F32, slope),
+             constant(DType::F32, kMostShift));
+    attention_.unmasked = {select(is_moderate, bounds.first, Dim(0)), select(is_moderate, bounds.end, Dim(keys_))};
   }
 
  private:
-  bool is_worth_checking(const Machine& machine) const {
-    const auto count = [&](int64_t each) { return static_cast<double>(batch_) * static_cast<double>(each); };
-    const double rate =
-        machine.total_rate_of(attention_.operand_type == DType::F32 ? Multiplier::Tf32 : Multiplier::Half);
-    const double bytes = count(rows_ * head_ + keys_ * (head_ + columns_)) * size_of(attention_.operand_type);
-    return machine.dram_microseconds(bytes) + machine.microseconds(2 * machine.latency.launch) <
-           kMostOverhead * machine.microseconds(count(rows_ * keys_ * (head_ + columns_)) / rate);
+  using OfKey = std::function<Expr(const Index& row, const Dim& key)>;
+
+  double microseconds_to_attend(const Machine& machine) const {
+    constexpr double kInstructionsPerScore = 12;  // with a mask
+    constexpr int kLanes = 32;
+    const double scores = static_cast<double>(batch_) * static_cast<double>(rows_ * keys_);
+    const Multiplier multiplier = attention_.operand_type == DType::F32 ? Multiplier::Tf32 : Multiplier::Half;
+    return machine.microseconds(scores * static_cast<double>(head_ + columns_) / machine.total_rate_of(multiplier) +
+                                scores * kInstructionsPerScore / (kLanes * machine.instructions * machine.processors));
   }
 
-  Expr mask_at(const Dim& batch, const Dim& row, const Dim& key) const {
-    return mask_.at(Index{batch, row, 0, key, 0});
+  double microseconds_to_read_operands(const Machine& machine) const {
+    const int64_t of_batch = (rows_ * head_ + keys_ * (head_ + columns_)) * size_of(attention_.operand_type);
+    return machine.dram_microseconds(static_cast<double>(batch_) * static_cast<double>(of_batch));
   }
 
   // Heads have become part of the batch, and query heads that share their keys part of the rows.
-  void find_repeats() {
+  void find_repeats(const Expr& condition) {
     const auto ignores_axis_0 = [&](const Dim& batch, const Dim& row) {
-      return !mask_at(batch, row, Dim::axis(kKeyAxis, keys_)).uses_axis(0);
+      const Index place{batch, row, 0, Dim::axis(kKeyAxis, keys_), 0};
+      return !mask_.at(place).uses_axis(0) && !condition.at(place).uses_axis(0);
     };
     for (sharers_ = batch_; sharers_ > 1; --sharers_) {
       if (batch_ % sharers_ == 0 &&
           ignores_axis_0(Dim::axis(1, batch_ / sharers_) * sharers_ + Dim::axis(0, sharers_), Dim::axis(2, rows_)))
         break;
     }
-    for (period_ = mask_.uses_axis(kRowAxis) ? kGroup : 1; period_ < rows_; period_ += kGroup) {
+    for (period_ = mask_.uses_axis(kRowAxis) || condition.uses_axis(kRowAxis) ? kGroup : 1; period_ < rows_;
+         period_ += kGroup) {
       if (period_ == 1 ||
           (rows_ % period_ == 0 &&
            ignores_axis_0(Dim::axis(1, batch_), Dim::axis(0, rows_ / period_) * period_ + Dim::axis(2, period_))))
@@ -82,34 +106,43 @@ class MaskedKeys {
     period_ = rows_;
   }
 
-  ValueId reduce(ReduceOp op, DType type, const Shape& shape, int64_t extent,
-                 const std::function<Expr(const Index&, const Dim&)>& body) {
+  ValueId reduce(ReduceOp op, DType type, const Shape& shape, int64_t extent, const OfKey& body) {
     const ValueId result = graph_.add_reduce(op, type, shape, {extent},
                                              [&](const Index& at, const Index& inner) { return body(at, inner[0]); });
     graph_.values[result].strides = row_major_strides(shape);
     return result;
   }
 
-  // The first and the end, for each group of rows.
-  std::pair<ValueId, ValueId> unmasked_keys() {
-    const Shape rows{batch_ / sharers_, period_};
-    const auto score = [&](const Index& at, const Dim& key) { return mask_at(at[0] * sharers_, at[1], key); };
+  // Those that differ.
+  Shape mask_rows() const { return {batch_ / sharers_, period_}; }
+  Expr at_row(const Expr& expr, const Index& at, const Dim& key) const {
+    return expr.at(Index{at[0] * sharers_, at[1], 0, key, 0});
+  }
+
+  Expr is_masked(ValueId best_scores, const Index& at, const Dim& key) const {
     const auto number = [](double value) { return constant(DType::F32, value); };
-    const ValueId best = reduce(ReduceOp::Max, DType::F32, rows, keys_, score);
-    const auto bound = [&](ReduceOp op, int64_t of_none, int64_t offset) {
-      const ValueId of_row = reduce(op, DType::I32, rows, keys_, [&](const Index& at, const Dim& key) {
-        const Expr top = graph_.load(best, at);
-        const Expr is_masked = equal(top, number(-std::numeric_limits<double>::infinity())) |
-                               (less_equal(number(kLeastBestScore), top) & less(score(at, key), number(kMaskedScore)));
-        return select(is_masked, integer_constant(DType::I32, of_none), cast(key + offset, DType::I32));
-      });
-      return reduce(op, DType::I32, {rows[0], ceil_div(rows[1], kGroup)}, std::min(kGroup, period_),
-                    [&](const Index& at, const Dim& row) {
-                      return graph_.load(of_row, Index{at[0], min(at[1] * kGroup + row, period_ - 1)});
-                    });
-    };
-    const ValueId first = bound(ReduceOp::Min, keys_, 0);
-    return {first, bound(ReduceOp::Max, 0, 1)};
+    const Expr best = graph_.load(best_scores, at);
+    return equal(best, number(-std::numeric_limits<double>::infinity())) |
+           (less_equal(number(kLeastBestScore), best) & less(at_row(mask_, at, key), number(kMaskedScore)));
+  }
+
+  // For each of the mask's rows. Where there is none, it is the end.
+  ValueId first_key_where(const OfKey& holds) {
+    return reduce(ReduceOp::Min, DType::I32, mask_rows(), keys_, [&](const Index& at, const Dim& key) {
+      return select(holds(at, key), cast(key, DType::I32), integer_constant(DType::I32, keys_));
+    });
+  }
+
+  // The least or the greatest in a query's group of rows, in the attention's axes.
+  Expr of_group(ReduceOp op, ValueId of_rows) {
+    const ValueId of_groups =
+        reduce(op, DType::I32, {batch_ / sharers_, ceil_div(period_, kGroup)}, std::min(kGroup, period_),
+               [&](const Index& at, const Dim& row) {
+                 return graph_.load(of_rows, Index{at[0], min(at[1] * kGroup + row, period_ - 1)});
+               });
+    const Index group{floor_div(Dim::axis(kBatchAxis, batch_), sharers_),
+                      floor_div(mod(Dim::axis(kRowAxis, rows_), period_), kGroup)};
+    return cast(graph_.load(of_groups, group), DType::I64);
   }
 
   // For each batch, a bound on the magnitude of any query times any key. It is not finite if a value is not.
@@ -147,7 +180,7 @@ class MaskedKeys {
 void skip_masked_keys(Graph& graph, const Target& target, const TacticRules& rules) {
   const std::string word = "skipping";
   if (std::ranges::count(rules.disabled, word) > 0) return;
-  bool has_skipped = false;
+  bool has_searched = false;
   edit_nodes(graph, [&](Node& node) {
     auto* attention = std::get_if<Attention>(&node.primitive);
     if (!attention || attention->cache || !is_float(attention->query.type())) return;
@@ -155,10 +188,10 @@ void skip_masked_keys(Graph& graph, const Target& target, const TacticRules& rul
     const Dim scores = product(shape) * attention->keys;
     if (!scores.is_constant() || scores == 0) return;
     MaskedKeys(graph, *attention, shape).run(target.machine, has_words(rules.filter, word));
-    has_skipped |= attention->unmasked.has_value();
+    has_searched |= attention->unmasked || attention->clear;
   });
   // Layers share their masks.
-  if (has_skipped) merge_duplicates(graph);
+  if (has_searched) merge_duplicates(graph);
 }
 
 }  // namespace kiln

@@ -24,6 +24,7 @@ struct CompileOptions {
   // If set, says which problems must not get promoted sums, by their identity.
   std::function<bool(const Fingerprint&)> needs_wide_sums;
   int64_t workspace_bytes = 0;  // that the activations should fit in; 0 for no limit
+  int threads = 1;              // that rank tactics and write kernels
 };
 
 struct Prepared {

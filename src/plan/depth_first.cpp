@@ -108,8 +108,8 @@ class RunFinder {
     Sweep& sweep = entry->second;
     if (!is_new) return sweep;
     sweep = sweep_of(*step.problem, step.slabs, lag);
-    if (lag == 0) sweep.first_blocks.back() = step.launches[0].grid[0].constant();
-    if (step.launches.size() > 1) add_last_slab(step, sweep);
+    if (lag == 0) sweep.first_blocks.back() = step.launches[step.slabs.launch].grid[0].constant();
+    if (step.launches.size() > step.slabs.launch + 1) add_last_slab(step, sweep);
     std::erase_if(sweep.accesses, [&](const Sweep::Access& access) {
       return step.problem->graph[access.tensor].kind == ValueKind::Weight;
     });
@@ -122,7 +122,7 @@ class RunFinder {
     for (Sweep::Access& access : sweep.accesses) access.bytes.push_back(kNoBytes);
     for (int tensor = 0; tensor < step.problem->tensor_count(); ++tensor) {
       const Value& value = step.problem->graph[tensor];
-      for (const Launch& launch : std::span(step.launches).subspan(1)) {
+      for (const Launch& launch : std::span(step.launches).subspan(step.slabs.launch + 1)) {
         const bool writes = std::ranges::count(launch.writes, tensor) > 0;
         if (!writes && std::ranges::count(launch.reads, tensor) == 0) continue;
         sweep.accesses.push_back({tensor, writes, {static_cast<size_t>(sweep.slabs()), kNoBytes}});

@@ -8,7 +8,11 @@ namespace kiln {
 namespace {
 
 void add_band(const Step& step, const Band& band, std::vector<OrderedLaunch>& order) {
-  const Launch& whole = step.launches[0];
+  const std::span<const Launch> launches = step.launches;
+  const Launch& whole = launches[step.slabs.launch];
+  if (&band == &step.bands.front()) {
+    for (const Launch& launch : launches.first(step.slabs.launch)) order.push_back({&step, launch});
+  }
   if (band.blocks > 0) {
     OrderedLaunch& part = order.emplace_back(OrderedLaunch{&step, whole});
     part.share = static_cast<double>(band.blocks) / static_cast<double>(whole.grid[0].constant());
@@ -17,7 +21,7 @@ void add_band(const Step& step, const Band& band, std::vector<OrderedLaunch>& or
     if (step.slabs.lines > 0) std::get<IntegerArgument>(part.launch.arguments[1]).value = step.lag;
   }
   if (&band != &step.bands.back()) return;
-  for (const Launch& launch : std::span(step.launches).subspan(1)) order.push_back({&step, launch});
+  for (const Launch& launch : launches.subspan(step.slabs.launch + 1)) order.push_back({&step, launch});
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.hpp"
+#include "base/parallel.hpp"
 #include "graph/access.hpp"
 #include "kernels/kernel_reports.hpp"
 #include "passes/editing.hpp"
@@ -45,6 +46,7 @@ class PlanBuilder {
         add_step(group);
       }
     }
+    solve_problems();
     if (options_.fuse) run_depth_first(plan_, target_.machine, options_);
     give_launches();
     keep_launched_kernels();
@@ -56,9 +58,10 @@ class PlanBuilder {
   // A problem's tactic and code, for all the layers that have it. Its launches name the plan's kernels.
   struct Solution {
     std::shared_ptr<const Problem> problem;
-    const RankedTactic* tactic;
-    int tactic_count;
-    bool may_widen;
+    std::string origins;  // of the first
+    const RankedTactic* tactic = nullptr;
+    int tactic_count = 0;
+    bool may_widen = false;
     StepCode code;
     std::optional<StepCode> code_for_bands;
   };
@@ -168,30 +171,55 @@ class PlanBuilder {
     return tactics[std::min<size_t>(facts_.tactic_rank, tactics.size() - 1)];
   }
 
-  const Solution& solve(const std::shared_ptr<const Problem>& problem, const std::string& origins) {
-    if (const auto known = solutions_.find(problem->identity); known != solutions_.end()) return known->second;
-    const Ranking& ranking = rankings_.of(*problem);
+  void choose_tactic(Solution& solution) {
+    const Problem& problem = *solution.problem;
+    const Ranking& ranking = rankings_.of(problem);
     if (ranking.tactics.empty())
-      fail(ErrorKind::Unsupported, "no kernel for {} fits in {} bytes of shared memory", origins,
+      fail(ErrorKind::Unsupported, "no kernel for {} fits in {} bytes of shared memory", solution.origins,
            target_.shared_bytes_per_block);
     const auto is_promoted = [](const RankedTactic& each) { return has_promoted_sums(each.tactic.config); };
     const auto wide = std::ranges::find_if_not(ranking.tactics, is_promoted);
-    const RankedTactic& best = choose(ranking, *problem);
+    const RankedTactic& best = choose(ranking, problem);
     const bool may_widen = is_promoted(best) && wide != ranking.tactics.end();
-    const bool widens = may_widen && options_.needs_wide_sums && options_.needs_wide_sums(problem->identity);
-    const RankedTactic& chosen = widens ? *wide : best;
-    for (const Dim& size : problem->narrow_sizes()) require_narrow(size);
-    return solutions_[problem->identity] = {problem, &chosen, static_cast<int>(ranking.tactics.size()),
-                                            may_widen && !widens, add_code(*problem, chosen, Launching::Whole)};
+    const bool widens = may_widen && options_.needs_wide_sums && options_.needs_wide_sums(problem.identity);
+    solution.tactic = widens ? &*wide : &best;
+    solution.tactic_count = static_cast<int>(ranking.tactics.size());
+    solution.may_widen = may_widen && !widens;
   }
 
-  StepCode add_code(const Problem& problem, const RankedTactic& tactic, Launching launching) {
-    StepCode code = generate(problem, tactic.tactic, target_, launching);
+  void add_kernels_of(StepCode& code) {
     for (Launch& launch : code.launches) {
       launch.kernel = add_kernel(std::move(code.kernels[launch.kernel]));
       for (const Dim& size : std::exchange(launch.narrow_sizes, {})) require_narrow(size);
     }
-    return code;
+  }
+
+  // Only the threads' work is in no fixed order, so the plan does not depend on them.
+  void solve_problems() {
+    std::vector<const Problem*> problems;
+    for (const Solution* solution : in_order_) problems.push_back(solution->problem.get());
+    rankings_.rank_together(problems, options_.threads);
+    for (Solution* solution : in_order_) choose_tactic(*solution);
+    parallel_for(in_order_.size(), options_.threads, [&](size_t number) {
+      in_order_[number]->code = generate(*problems[number], in_order_[number]->tactic->tactic, target_);
+    });
+    for (Solution* solution : in_order_) {
+      for (const Dim& size : solution->problem->narrow_sizes()) require_narrow(size);
+      add_kernels_of(solution->code);
+    }
+    for (Stage& stage : plan_.stages) {
+      for (Step& step : stage.steps) describe(step, solutions_.at(step.problem->identity));
+    }
+  }
+
+  static void describe(Step& step, const Solution& solution) {
+    step.launches = solution.code.launches;
+    step.slabs = solution.code.slabs;
+    step.tactic = solution.tactic->name;
+    step.tactic_count = solution.tactic_count;
+    step.resources = solution.tactic->tactic.resources;
+    step.estimate = solution.tactic->estimate;
+    step.may_widen = solution.may_widen;
   }
 
   std::string origins_of(const Group& group) const {
@@ -205,12 +233,9 @@ class PlanBuilder {
   void add_step(const Group& group) {
     const auto [problem, tensors] = pose(graph_, group, settings_);
     const std::string origins = origins_of(group);
-    const Solution& solution = solve(problem, origins);
-    Step step{solution.code.launches,    origins,
-              solution.problem,          solution.tactic->name,
-              solution.tactic_count,     solution.tactic->tactic.resources,
-              solution.tactic->estimate, solution.may_widen};
-    step.slabs = solution.code.slabs;
+    const auto [solution, is_new] = solutions_.try_emplace(problem->identity, Solution{problem, origins});
+    if (is_new) in_order_.push_back(&solution->second);
+    Step step{.origins = origins, .problem = solution->second.problem};
     for (const ValueId id : tensors) {
       (std::ssize(step.operands) < problem->operand_count ? step.operands : step.results)
           .emplace_back(buffer_of(id), graph_[id].type);
@@ -223,8 +248,10 @@ class PlanBuilder {
     for (Stage& stage : plan_.stages) {
       for (Step& step : stage.steps) {
         Solution& solution = solutions_.at(step.problem->identity);
-        if (!step.bands.empty() && !solution.code_for_bands)
-          solution.code_for_bands = add_code(*solution.problem, *solution.tactic, Launching::InBands);
+        if (!step.bands.empty() && !solution.code_for_bands) {
+          solution.code_for_bands = generate(*solution.problem, solution.tactic->tactic, target_, Launching::InBands);
+          add_kernels_of(*solution.code_for_bands);
+        }
         const StepCode& code = step.bands.empty() ? solution.code : *solution.code_for_bands;
         std::vector<BufferId> buffers;
         for (const auto& [buffer, type] : step.operands) buffers.push_back(buffer);
@@ -248,6 +275,7 @@ class PlanBuilder {
   BufferId reports_ = -1;
   std::unordered_map<Fingerprint, int, Fingerprint::Hasher> kernel_numbers_;
   std::unordered_map<Fingerprint, Solution, Fingerprint::Hasher> solutions_;
+  std::vector<Solution*> in_order_;  // of their first steps
   std::set<Fingerprint> narrow_sizes_;
 };
 

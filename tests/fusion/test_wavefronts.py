@@ -101,6 +101,14 @@ def test_merged_steps(tmp_path, block, tactic):
     check_wavefront(tmp_path, block, tactic)
 
 
+@pytest.mark.needs_sm(86)
+@pytest.mark.parametrize("tactic", ["lines", "mma"])
+def test_weights_are_narrowed_once_before_the_first_band(tmp_path, tactic):
+    block, options = residual_blocks(70, 19), {"kiln_card": "rtx3060", "kiln_precision": "auto"}
+    check_wavefront(tmp_path, block, f"promoted {tactic}", dtype=np.float32, **options)
+    assert [kernel for kernel, name in steps(tmp_path) if "promoted" in name] == ["narrow_rows conv"] * 6
+
+
 @pytest.mark.parametrize("way", [{"nv_length_aux_stream_array": 3}, {"nv_weight_streaming_budget": 1}], ids=str)
 def test_bands_change_no_number(way):
     model = model_of(residual_blocks(70, 19))

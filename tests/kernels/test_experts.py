@@ -223,6 +223,15 @@ def test_the_host_never_waits_for_the_routing(tmp_path, target_sm, tokens):
     assert "read_back" not in max(tmp_path.glob("*prepare_00_lowered.txt")).read_text()
 
 
+@pytest.mark.parametrize("specialize", [False, True])
+@pytest.mark.parametrize("form", [{"kind": "int"}, {"kind": "int", "bits": 8}, {}], ids=["int4", "int8", "fp16"])
+def test_a_prompt_fills_several_teams_of_one_expert_and_part_of_another_s(tmp_path, form, specialize):
+    experts = Experts(**form, width=416, inner=96)
+    feeds = experts.feeds(150)
+    feeds["logits"] += np.float16([3, 1, 0, -1, -20])
+    experts.check(tmp_path, feeds, specialize=specialize)
+
+
 def test_warps_share_a_long_depth(tmp_path):
     Experts(kind="int", width=2176, inner=32, count=3).check(tmp_path, 1, 11)
 

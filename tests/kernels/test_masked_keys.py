@@ -84,6 +84,24 @@ def test_rows_that_are_masked_entirely(tmp_path, tactic):
         runner.check(operands() | {"mask": mask}, mask)
 
 
+@each_kernel
+def test_a_mask_counts_wherever_it_is_not_zero(tmp_path, tactic):
+    runner = Runner(tmp_path, additive([TOKENS, TOKENS]), tactic)
+    for row, key, bias in [(0, 0, 8), (70, 63, 8), (200, 64, LOWEST), (459, 257, 8), (383, 128, np.nan)]:
+        mask = mask_of(CAUSAL)
+        mask[row, key] = bias
+        runner.check(operands() | {"mask": mask}, mask)
+
+
+@pytest.mark.simulator
+def test_attention_reads_no_mask_where_it_is_zero(tmp_path):
+    runner, read = Runner(tmp_path, additive([TOKENS, TOKENS])), []
+    for bias in (0, 1):
+        runner.check(operands() | {"mask": np.full([TOKENS, TOKENS], bias, HALF)}, bias)
+        read.append(cuda.executed()["global_bytes"])
+    assert read[1] - read[0] > 0.9 * 2 * BATCH * HEADS * TOKENS**2
+
+
 def test_a_boolean_mask_and_a_stored_one(tmp_path):
     boolean = spelt_out(lambda g, scores: g.Where(g.input("mask", bool, WINDOW.shape), scores, HALF(-np.inf)))
     Runner(tmp_path / "boolean", boolean).check(operands() | {"mask": WINDOW}, mask_of(WINDOW, -np.inf), 0.35)

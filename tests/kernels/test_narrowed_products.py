@@ -13,7 +13,7 @@ BOUND = 2.0**-10 + 2.0**-8  # of the sum of the terms' magnitudes, as in docs/ac
 
 
 class Product:
-    tactics = ("mma tile=64x64 depth=128", "mma tile=128x48 depth=64")
+    tactics = ("mma tile=64x64 depth=128", "mma tile=128x48 depth=64", "prescaled tile=128x64", "prescaled stages=4")
     shapes = ([75, 328], [328, 88])
     depth_axes = (1, 0)
 
@@ -51,6 +51,7 @@ class Runner:
         self.case, self.weights = case, weights.astype(np.float32)
         model = g.model(case.model(g, g.input("x", np.float32, case.shapes[0]), self.weights))
         options = {"kiln_card": card, "kiln_specialize": "eager", "kiln_deterministic": 1, "kiln_dump_dir": str(folder)}
+        options |= {} if "prescaled" in tactic else {"kiln_disabled_tactics": "prescaled"}
         self.session = kiln_session(model, kiln_tactic_filter=f"promoted {tactic}", **options)
         assert any(set(f"promoted {tactic}".split()) <= set(name.split()) for _, name in steps(folder))
 
@@ -103,7 +104,8 @@ def test_outliers_nan_and_the_ends_of_the_range(tmp_path, case, tactic):
     for place, value in [(-1, 100), (-1, 1e9), (0, 1e9), (-1, np.inf), (0, np.nan)]:
         odd = x.copy()
         odd.flat[place] = value
-        assert runner.check(odd) == (value != 100)
+        # A row that has a scale of its own has room for any finite outlier.
+        assert runner.check(odd) == (not np.isfinite(value) if "prescaled" in tactic else value != 100)
     assert runner.check(x * 2.0**120)
     assert runner.check(x * 2.0**-118)
 
@@ -137,18 +139,38 @@ def test_zeros_are_no_underflow_but_vanished_numbers_are(tmp_path, case, tactic)
     for factor in (0, 2.0**-60):
         faint = x.copy()
         faint[some_rows] *= factor
-        assert runner.check(faint) == (factor != 0)
+        assert runner.check(faint) == (factor != 0 and "prescaled" not in tactic)
+
+
+@each_kernel(Product, Convolution)
+def test_each_filter_has_a_scale_of_its_own(tmp_path, case, tactic):
+    x, weights = operands(case)
+    factors = 2.0 ** random([weights.shape[1 - case.depth_axes[1]]], np.int32, low=-40, high=40)
+    scaled = weights * (factors[:, None, None, None] if isinstance(case, Convolution) else factors)
+    assert not Runner(tmp_path, case, tactic, scaled).check(x)
+
+
+class BatchesOfLongRows(Product):
+    shapes = ([3, 21, 2056], [3, 2056, 24])
+
+
+@pytest.mark.parametrize("card", ["rtx2060", "rtx3060"])
+def test_rows_that_several_warps_narrow(tmp_path, card):
+    case = BatchesOfLongRows()
+    x, weights = operands(case)
+    powers = random([3, 21, 1], np.int32, low=-40, high=40)
+    assert not Runner(tmp_path, case, "prescaled", weights, card).check(x * 2.0**powers)
 
 
 def test_a_gated_mlp_and_a_norm_fuse_with_it(tmp_path):
     x, (gate, up, down) = random([70, 256]), (random([256, 256], seed=seed, scale=1 / 16) for seed in range(3))
-    for tactic in ("paired", "statistics"):
+    for tactic in ("paired", "statistics", "paired prescaled", "statistics prescaled"):
         g = Graph()
         y = g.input("x", np.float32, [70, 256])
         model = g.model(g.Softmax(g.MatMul(g.Mul(g.Relu(g.MatMul(y, gate)), g.MatMul(y, up)), down / 8)))
         options = {"kiln_card": "rtx3060", "kiln_specialize": "eager", "kiln_dump_dir": str(tmp_path / tactic)}
         (result,) = kiln_session(model, kiln_tactic_filter=f"promoted {tactic}", **options).run(None, {"x": x})
-        assert any({"promoted", tactic} <= set(name.split()) for _, name in steps(tmp_path / tactic))
+        assert any({"promoted", *tactic.split()} <= set(name.split()) for _, name in steps(tmp_path / tactic))
         powers = np.exp((np.maximum(x.astype(np.float64) @ gate, 0) * (x @ up)) @ down / 8)
         assert_close(result, powers / powers.sum(-1, keepdims=True), "tf32")
 

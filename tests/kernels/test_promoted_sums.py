@@ -213,7 +213,7 @@ def test_a_step_that_keeps_being_redone_gets_wide_sums(tmp_path, deterministic):
 
 
 def test_a_few_tiles_or_rare_runs_do_not_move_a_step(tmp_path):
-    runner, (a, b) = Runner(tmp_path, Large(), "tile=64x64"), operands(Large)
+    runner, (a, b) = Runner(tmp_path, Large(), "tile=32x32"), operands(Large)
     one_small_row = a.copy()
     one_small_row[300] *= 2.0**-20
     for _ in range(3):
@@ -222,6 +222,15 @@ def test_a_few_tiles_or_rare_runs_do_not_move_a_step(tmp_path):
             assert runner.check(one_small_row, b)
     kiln.wait_until_settled(runner.session)
     assert runner.is_promoted()
+
+
+def test_one_tile_moves_a_step_whose_few_blocks_all_wait_for_it(tmp_path):
+    runner, (a, b) = Runner(tmp_path, Large(), "tile=64x64"), operands(Large)
+    a[300] *= 2.0**-20
+    for _ in range(4):
+        runner.check(a, b)
+    kiln.wait_until_settled(runner.session)
+    assert not runner.is_promoted()
 
 
 def is_promoted(make_output, card="rtx5070", **options):

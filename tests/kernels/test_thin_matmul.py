@@ -32,6 +32,21 @@ def test_tactics(tmp_path, rows, tactic):
     assert kernels(tmp_path) == ["thin_matmul"]
 
 
+@pytest.mark.needs_sm(80)
+@pytest.mark.parametrize(("rows", "bits", "depth"), [(9, 4, 1056), (16, 4, 2080), (27, 8, 1001), (12, 16, 1000)])
+@pytest.mark.parametrize(
+    "tactic",
+    [
+        "lines=256 slices=1 warps=8 split=1",
+        "lines=128 slices=2 warps=8 split=3",
+        "lines=64 slices=1 warps=4 split=4",
+        "lines=16 slices=4 warps=4 split=2",
+    ],
+)
+def test_rows_through_shared_memory(tmp_path, rows, bits, depth, tactic):
+    check_plan(tmp_path, layer(depth, 275, bits), rows_of(rows, depth), tactic=f"thin staged {tactic}")
+
+
 @pytest.mark.parametrize("bits", [4, 8, 16])
 @pytest.mark.parametrize("depth", [1001, 1056])
 def test_weights(tmp_path, bits, depth):

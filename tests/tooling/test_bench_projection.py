@@ -8,10 +8,14 @@ from bench.projection import Timed, work_of
 
 PRINTED = """==PROF== Connected to process 7
 "ID","Process ID","Kernel Name","Block Size","Grid Size","Section Name","Metric Name","Metric Unit","Metric Value"
-"0","7","matmul","(128, 1, 1)","(48, 2, 1)","Metrics","dram__bytes.sum","byte","1,024"
-"0","7","matmul","(128, 1, 1)","(48, 2, 1)","Metrics","sm__inst_executed_pipe_tensor_op_hmma.sum","inst","2,000"
-"1","7","rows","(256, 1, 1)","(9, 1, 1)","Metrics","dram__bytes.sum","byte","64"
-"1","7","rows","(256, 1, 1)","(9, 1, 1)","Metrics","sm__inst_executed_pipe_tensor_op_hmma.sum","inst","0"
+"0","7","matmul","(128, 1, 1)","(48, 2, 1)","M","dram__bytes.sum","byte","1,024"
+"0","7","matmul","(128, 1, 1)","(48, 2, 1)","M","sm__inst_executed_pipe_tensor_op_hmma.sum","inst","2,500"
+"0","7","matmul","(128, 1, 1)","(48, 2, 1)","M","sm__inst_executed_pipe_tensor_op_hmma_type_hfma2.sum","inst","500"
+"0","7","matmul","(128, 1, 1)","(48, 2, 1)","M","profiler__replayer_passes","pass","1"
+"1","7","rows","(256, 1, 1)","(9, 1, 1)","M","dram__bytes.sum","byte","64"
+"1","7","rows","(256, 1, 1)","(9, 1, 1)","M","sm__inst_executed_pipe_tensor_op_hmma.sum","inst","72"
+"1","7","rows","(256, 1, 1)","(9, 1, 1)","M","sm__inst_executed_pipe_tensor_op_hmma_type_hfma2.sum","inst","72"
+"1","7","rows","(256, 1, 1)","(9, 1, 1)","M","profiler__replayer_passes","pass","1"
 """
 
 
@@ -80,3 +84,8 @@ def test_counters_of_another_plan_are_refused(last):
 def test_tensor_instructions_of_no_known_type_are_refused():
     with pytest.raises(JobError, match="its PTX does not show"):
         work_of(plan_with({}), read_counts(PRINTED))
+
+
+def test_counters_that_took_a_replay_are_refused():
+    with pytest.raises(JobError, match="replay matmul"):
+        read_counts(PRINTED.replace('"pass","1"', '"pass","2"'))

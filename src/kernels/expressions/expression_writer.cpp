@@ -298,7 +298,7 @@ class ExpressionWriter::Evaluation {
     const Values operand = evaluate(expr.operand(0), guard, is_number ? accuracy : Accuracy::Full);
     const Values holds = is_number ? Values{fits_in_half(operand)} : operand;
     const ptx::Address word = kernel_.writes(kernel_.context().reports());
-    const ptx::Value fault = kernel_.size(expr.id() + 1, ptx::Type::I32);
+    const ptx::Value fault = kernel_.fault_word(expr.id());
     for (const ptx::Value& failed : each_lane({guard, holds}, [](const Values& in) { return in[0] & ~in[1]; })) {
       ptx::store(word, DType::I32, fault, failed & exists_);
     }

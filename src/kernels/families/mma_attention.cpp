@@ -5,7 +5,7 @@
 #include "base/format.hpp"
 #include "base/integer.hpp"
 #include "graph/access.hpp"
-#include "graph/slope.hpp"
+#include "graph/score.hpp"
 #include "kernels/families/families.hpp"
 #include "kernels/limits.hpp"
 #include "kernels/loops/flash_loop.hpp"
@@ -188,7 +188,7 @@ class KeyPass {
     keys_.copy(operands, ring_.stage(0), turns_.first, has_keys);
     operands.store();
     values_.copy(values, values_in(ring_.stage(0)), turns_.first, has_keys);
-    values.fit_scale(block_maxima(frame_, values_in(ring_.stage(0)), {values.loaded_peak()})[0]);
+    values.fit_scale(block_maximum(frame_, values_in(ring_.stage(0)), values.loaded_peak()));
     ptx::sync_block();
     values.store();
     ptx::sync_block();
@@ -209,7 +209,7 @@ class KeyPass {
     });
     ptx::sync_block();
     return {operand_peak.get() > static_cast<float>(largest_narrowed_element(tiling_.attention)),
-            block_maxima(frame_, query_tile_, {value_peak.get()})[0], values.inverse_scale()};
+            block_maximum(frame_, query_tile_, value_peak.get()), values.inverse_scale()};
   }
 
  private:

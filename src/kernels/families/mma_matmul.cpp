@@ -5,6 +5,7 @@
 #include "kernels/loops/mma_loop.hpp"
 #include "kernels/sinks/epilogue.hpp"
 #include "kernels/sinks/partial_sums.hpp"
+#include "kernels/sources/narrowed_rows.hpp"
 #include "ptx/threads.hpp"
 #include "target/estimate.hpp"
 
@@ -21,6 +22,8 @@ void generate_kernel(const MmaConfig& config, const Resources& resources, const 
     if (config.plain) product.right_codes.reset();  // only operands for tensor cores are widened in registers
   }
   const MmaTiling tiling{config};
+  const bool is_narrowed = narrows(products[0].type, tiling.sums);
+  if (is_narrowed) products = with_narrowed_rows(context, std::move(products), tiling.prescales);
   const TileOrder order(products[0], tiling.rows, tiling.columns, context);
   const int run = longest_run(tiling.warp_columns());
   const int column_tiles = tiling.warp_columns() / ptx::kMmaColumns;
@@ -37,7 +40,7 @@ void generate_kernel(const MmaConfig& config, const Resources& resources, const 
   Epilogue epilogue(frame, {tiling.rows, tiling.columns, sums.row_tiles(), column_tiles, run}, tile.batch,
                     place.first_row + index(warp.row), place.first_column + index(warp.column));
 
-  if (narrows(products[0].type, tiling.sums)) {
+  if (is_narrowed) {
     MmaLoop::multiply_narrowed(frame, tiling, products, place, run, sums);
   } else {
     frame.run_part([&] {
@@ -62,8 +65,7 @@ void generate_kernel(const MmaConfig& config, const Resources& resources, const 
 
   // Holds the assembler to the occupancy that the cost model counted on, while leaving an epilogue room.
   const int blocks =
-      occupancy(resources.threads,
-                std::min((narrows(products[0].type, tiling.sums) ? resources.registers : tiling.registers()) + 32, 256),
+      occupancy(resources.threads, std::min((is_narrowed ? resources.registers : tiling.registers()) + 32, 256),
                 resources.shared_bytes, context.machine());
   context.note_slabs(order.tiles_in_band() * tiling.splits, order.rows_in_band() * tiling.rows);
   frame.finish(products[0].window ? "conv" : "matmul", {order.count() * tiling.splits * is_due, 1, 1},

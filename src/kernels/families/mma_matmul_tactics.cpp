@@ -67,6 +67,11 @@ class Offers {
         tiling.sums = sums;
         tiling.plain = !is_narrowed(tiling) && !product_.runs_on_tensor_cores(context_);
         add_pipelines(tiling);
+        // A window's pixels cannot each have a scale of their own.
+        if (!is_narrowed(tiling) || product_.window) continue;
+        MmaTiling prescaled = tiling;
+        prescaled.prescales = true;
+        add_pipelines(prescaled);
       }
     }
     return std::move(tactics_);
@@ -74,6 +79,7 @@ class Offers {
 
  private:
   bool is_narrowed(const MmaTiling& tiling) const { return narrows(product_.type, tiling.sums); }
+  bool narrows_left(const MmaTiling& tiling) const { return is_narrowed(tiling) && !tiling.prescales; }
   double depth_bytes(const MmaTiling& tiling) const {
     return context_.count(product_.depth) * size_of(product_.tile_type(tiling.sums));
   }
@@ -120,11 +126,12 @@ class Offers {
 
   int registers_of(const MmaTiling& tiling) const {
     const int corners = product_.window ? static_cast<int>(product_.window->size.size()) * tiling.copied_rows() / 2 : 0;
-    if (is_narrowed(tiling)) {
-      // One operand's tile at a time is in registers, and no fragments are loaded ahead.
-      const int larger_rows = std::max(tiling.rows, tiling.products * tiling.columns);
+    if (narrows_left(tiling)) {
+      // No fragments are loaded ahead.
+      const int left_chunks = tiling.copied_rows() * tiling.rows / tiling.stage_rows();
       return tiling.registers() + 3 * corners - 4 * tiling.row_tiles() - 2 * tiling.column_tiles() +
-             NarrowingCopies::kRegistersPerChunk * tiling.copied_rows() * larger_rows / tiling.stage_rows();
+             NarrowingCopies::kRegistersPerChunk * left_chunks +
+             (target_.has_async_copy() ? 0 : 4 * (tiling.copied_rows() - left_chunks));
     }
     if (computed_left_) {
       return tiling.registers() + (target_.has_async_copy() ? 0 : 4 * tiling.copied_rows()) +
@@ -137,7 +144,8 @@ class Offers {
   bool is_viable(const MmaTiling& tiling) const {
     // To notice terms that cancel, a warp must see the whole depth.
     if (tiling.sums == Sums::Promoted && tiling.splits * tiling.warps_along_depth > 1) return false;
-    if (is_narrowed(tiling) && (tiling.stages != 2 || tiling.steps() < 2 || tiling.accumulators() > 64)) return false;
+    if (is_narrowed(tiling) && (tiling.stages < 2 || tiling.steps() < 2 || tiling.accumulators() > 64)) return false;
+    if (narrows_left(tiling) && tiling.stages > 2) return false;
     if (tiling.plain && (tiling.accumulators() > 64 || tiling.steps() > 2)) return false;
     if (tiling.stages > 2 && (!target_.has_async_copy() || computed_left_)) return false;
     return tiling.steps() >= 1 && tiling.steps() <= 4 && tiling.copied_rows() <= 16 && registers_of(tiling) <= 244 &&
@@ -159,8 +167,7 @@ class Offers {
     if (computed_left_) resources.turn += computed_left_->beyond_copies(tiling.rows * tiling.chunks);
     resources.turns = turns_of(tiling);
     resources.turns_ahead = std::max(tiling.stages - 1, 1);
-    if (is_narrowed(tiling)) resources.turn.trips = 2;
-    if (resources.turns <= tiling.stages && !is_narrowed(tiling)) resources.turn.trips = 0;
+    if (resources.turns <= tiling.stages && !narrows_left(tiling)) resources.turn.trips = 0;
 
     const double per_row = product_.window ? kWindowRowInstructions : kRowInstructions;
     // Of a split tile's blocks only the last has an epilogue, but the kernel waits for that one.
@@ -170,9 +177,11 @@ class Offers {
         Summation::work_to_finish(tiling.sums, tiling.row_tiles(), tiling.column_tiles()) * tiling.warps() +
         teams_of(tiling).work(context_.group().reductions, tiling.products, tiling.warps()) +
         work_to_sum(tiling.accumulators(), tiling.owners(), tiling.warps_along_depth, tiling.splits);
-    if (is_narrowed(tiling))
-      resources.once += NarrowedSummation::work_to_finish(tiling.row_tiles(), tiling.column_tiles(), tiling.warps());
     TileOrder(product_, tiling.rows, tiling.columns, context_).count_reuse(product_, context_, resources);
+    if (is_narrowed(tiling)) {
+      resources.once += NarrowedSummation::work_to_finish(tiling.row_tiles(), tiling.column_tiles(), tiling.warps());
+      count_narrowed_rows(context_, product_, tiling.prescales, resources);
+    }
     return resources;
   }
 
@@ -199,11 +208,11 @@ std::vector<Tactic> mma_matmul_tactics(const StepContext& context) {
 }
 
 TacticName describe(const MmaConfig& config) {
-  return {
-      format("mma tile={}x{} warps={}x{}x{} split={}{}{}{}{}", config.rows, config.columns, config.warps_along_rows,
-             config.warps_along_columns, config.warps_along_depth, config.splits, config.products > 1 ? " paired" : "",
-             config.whole_rows ? " statistics" : "", config.quantizes ? " quantizing" : "", word_for(config.sums)),
-      format(" stages={} depth={}", config.stages, config.chunks * kChunkBytes)};
+  return {format("mma tile={}x{} warps={}x{}x{} split={}{}{}{}{}{}", config.rows, config.columns,
+                 config.warps_along_rows, config.warps_along_columns, config.warps_along_depth, config.splits,
+                 config.products > 1 ? " paired" : "", config.whole_rows ? " statistics" : "",
+                 config.quantizes ? " quantizing" : "", word_for(config.sums), config.prescales ? " prescaled" : ""),
+          format(" stages={} depth={}", config.stages, config.chunks * kChunkBytes)};
 }
 
 }  // namespace kiln

@@ -24,13 +24,10 @@ Resources resources_of(const PatchTiling& tiling, const Product& product, const 
   constexpr double kPixelInstructions = 18;  // to find a chunk of the patch
   const double steps = static_cast<double>(tiling.warps()) * tiling.chunks / ptx::kChunksPerStep;
   const DType type = product.tile_type(tiling.sums);
-  const auto copies = [&](int rows) {
-    const Work work = work_of_copies(rows, tiling.pixel_bytes());
-    return tiling.is_narrowed ? narrowed(work) : work;
-  };
+  const auto copies = [&](int rows) { return work_of_copies(rows, tiling.pixel_bytes()); };
   const int pixels = tiling.given_chunks > 0 ? 0 : tiling.pixels();  // to copy
-  const Work patch =
-      copies(pixels) + Work{.instructions = kPixelInstructions * pixels * tiling.chunks / ptx::kWarpSize};
+  const Work patch = (tiling.is_narrowed ? narrowed(copies(pixels)) : copies(pixels)) +
+                     Work{.instructions = kPixelInstructions * pixels * tiling.chunks / ptx::kWarpSize};
   const int turns = tiling.turns();
   resources.blocks =
       context.count(kiln::product(patch_grid(product, tiling.height(), tiling.width(), tiling.filters())));
@@ -58,15 +55,12 @@ Resources resources_of(const PatchTiling& tiling, const Product& product, const 
   if (context.group().left)
     resources.turn +=
         ComputedPixels::work_of_chunks(context, product, pixels * tiling.chunks) * (1.0 / tiling.taps_across);
-  if (tiling.is_narrowed) {
-    // All threads convert, whether or not they have a filter.
-    const int idle_rows = tiling.passes(tiling.filters()) * tiling.threads() / tiling.chunks - tiling.filters();
-    resources.turn.instructions += copies(tiling.taps_down * idle_rows).instructions;
-    resources.turn.trips = std::min(tiling.steps(), 2);
-    resources.once += NarrowedSummation::work_to_finish(tiling.lines, tiling.column_tiles(), tiling.warps());
-  }
   resources.reused_bytes = resources.weight_bytes;
   resources.passes = resources.blocks;
+  if (tiling.is_narrowed) {
+    resources.once += NarrowedSummation::work_to_finish(tiling.lines, tiling.column_tiles(), tiling.warps());
+    count_narrowed_rows(context, product, false, resources);
+  }
   return resources;
 }
 
@@ -128,8 +122,9 @@ TacticName describe(const PatchConfig& config) {
 }
 
 void generate(const PatchConfig& config, const Resources& resources, StepContext& context) {
-  const Product product = in_a_plane(Product(context));
+  Product product = in_a_plane(Product(context));
   const PatchTiling tiling(config, product);
+  if (tiling.is_narrowed) product = with_narrowed_rows(context, {product}, false)[0];
   const Shape& pixels = product.window->pixels;
   const bool may_lag = pixels[0] == 1 && !tiling.is_strip && !context.group().columns;
   const bool lags = may_lag && context.runs_in_bands();

@@ -1,5 +1,6 @@
 // Products of up to some dozens of rows with each weight. A block has a team of rows and some lines of the weights,
-// which go from memory straight to registers as the left operand of mma. The rows come through L1, so any depth fits.
+// which go from memory straight to registers as the left operand of mma. The rows come through L1, or a step at a time
+// through shared memory, so any depth fits.
 //
 // With experts, a team's rows have the same one. For more than a few rows, a first launch groups them. The grid has
 // room for any routing, and blocks without rows leave, so the host need not know the routing.
@@ -13,11 +14,14 @@
 #include "kernels/expressions/expression_writer.hpp"
 #include "kernels/families/families.hpp"
 #include "kernels/limits.hpp"
+#include "kernels/loops/copy_ring.hpp"
 #include "kernels/sinks/partial_sums.hpp"
 #include "kernels/sources/routing.hpp"
+#include "kernels/sources/staged_rows.hpp"
 #include "kernels/sources/weight_reader.hpp"
 #include "ptx/small_float.hpp"
 #include "ptx/threads.hpp"
+#include "target/estimate.hpp"
 
 namespace kiln {
 namespace {
@@ -26,11 +30,9 @@ using ptx::Accumulators;
 using ptx::Value;
 using ptx::Values;
 
-constexpr int kWarps = 4;
 constexpr int kTileLines = ptx::kMmaRows;
 constexpr int kTileRows = ptx::kMmaColumns;
 constexpr int kMostRowTiles = 4;
-constexpr int kPiecesPerStep = 4;   // one for each lane that shares a line
 constexpr int kMostLooseRows = 16;  // so few seldom share an expert, and get a block each
 
 struct ThinShape {
@@ -64,9 +66,14 @@ struct ThinShape {
 
 struct ThinTiling : ThinConfig {
   int rows() const { return row_tiles * kTileRows; }
-  int owners() const { return kWarps / slices; }
+  int owners() const { return warps / slices; }
   int lines() const { return owners() * line_tiles * kTileLines; }
-  int rounds(const ThinShape& shape) const { return static_cast<int>(ceil_div(shape.steps, slices * ahead)); }
+  int rounds(const ThinShape& shape) const { return static_cast<int>(ceil_div(shape.steps, splits * slices * ahead)); }
+  int accumulators() const { return 4 * line_tiles * row_tiles; }
+  StagedRows::Layout staging(const ThinShape& shape) const { return {rows(), slices, shape.runs, stages}; }
+  int shared_bytes(const ThinShape& shape) const {
+    return std::max(staging(shape).bytes(), bytes_to_sum_across_warps(accumulators(), owners(), slices));
+  }
   int64_t line_blocks(const ThinShape& shape) const { return ceil_div(shape.lines, lines()); }
   Dim teams(const ThinShape& shape) const {
     if (!shape.routed) return ceil_div(shape.rows, rows());
@@ -83,12 +90,18 @@ class ThinKernel {
         tiling_(tiling),
         grouping_(grouping),
         frame_(context, resources),
+        // Left to itself, the assembler loads so far ahead that few blocks fit.
+        blocks_(std::clamp(occupancy(resources.threads, resources.registers, resources.shared_bytes, context.machine()),
+                           1, 4)),
         sums_(tiling.line_tiles, tiling.row_tiles),
         warp_{ptx::warp_index() / tiling.slices, tiling.owners(), ptx::warp_index() % tiling.slices, tiling.slices},
-        first_piece_(warp_.slice * (tiling.rounds(shape) * round_pieces()) + ptx::lane_index() % kPiecesPerStep) {
+        split_(tiling.splits == 1 ? Value(0) : ptx::block_index(1)),
+        first_piece_((split_ * tiling.slices + warp_.slice) * own_pieces() + ptx::lane_index() % kPiecesPerStep) {
     for (const MatMul& product : shape.products)
       readers_.emplace_back(frame_, product, shape.experts * shape.product_lines(), shape.runs);
-    if (readers_.front().cheapest_order() == readers_.back().cheapest_order())
+    // Either the weights or the rows must be put in the other's order.
+    if (readers_.front().cheapest_order() == readers_.back().cheapest_order() &&
+        tiling.row_tiles <= 2 * tiling.line_tiles)
       order_ = readers_.front().cheapest_order();
   }
 
@@ -108,14 +121,23 @@ class ThinKernel {
       start_weights();
       Frame::wait_for_previous_kernel();
     }
-    multiply_as_few_as(team_[Grouping::kCount].is_constant() ? tiling_.row_tiles : 1);
-    sum_across_warps(frame_, sums_, warp_, [&] { write(); });
-    frame_.finish(shape_.routed ? "routed_matmul" : "thin_matmul", {product(grid) * condition, 1, 1});
+    frame_.run_part([&] {
+      staged_ = frame_.allocate(tiling_.staging(shape_).bytes());
+      multiply_as_few_as(team_[Grouping::kCount].is_constant() ? tiling_.row_tiles
+                                                               : std::max(tiling_.row_tiles / kMostRowTiles, 1));
+    });
+    sum_across_warps(frame_, sums_, warp_, [&] {
+      sum_across_blocks(frame_, sums_, ptx::block_index() * tiling_.owners() + warp_.owner,
+                        product(grid) * tiling_.owners(), split_, tiling_.splits, [&] { write(); });
+    });
+    frame_.finish(shape_.routed ? "routed_matmul" : "thin_matmul", {product(grid) * condition, tiling_.splits, 1},
+                  {blocks_});
   }
 
  private:
   Value index(const Value& value) const { return ptx::convert(value, frame_.index_type()).assume_natural(); }
   int round_pieces() const { return tiling_.ahead * kPiecesPerStep; }
+  int own_pieces() const { return tiling_.rounds(shape_) * round_pieces(); }
   const WeightReader& reader_of(size_t own_line) const { return readers_[own_line % readers_.size()]; }
   Value is_grouped() { return frame_.size(shape_.is_grouped, ptx::Type::I32) != 0; }
 
@@ -173,27 +195,42 @@ class ThinKernel {
     }
   }
 
+  ptx::Address row_address(const Value& place) {
+    const Expr& a = shape_.products[0].a;
+    const Dim start = offset_of(frame_.context().graph(), a).at(Index{0, Dim::axis(0, shape_.rows), 0, 0});
+    return frame_.element(frame_.reads(a.id()), size_of(shape_.type), start, Values{index(row_at(place))});
+  }
+
+  Values load_directly(std::span<const ptx::Address> rows, const Value& piece, int step, int run) const {
+    Values words;
+    for (const ptx::Address& row : rows) {
+      const ptx::Address own =
+          row.element(piece, shape_.runs * kChunkBytes) + (step * kPiecesPerStep * shape_.runs + run) * kChunkBytes;
+      const Values chunk = ptx::load_words(own, kChunkBytes, has_piece(piece, step));
+      words.insert(words.end(), chunk.begin(), chunk.end());
+    }
+    return words;
+  }
+
   void multiply(int row_tiles) {
     const int rounds = tiling_.rounds(shape_);
-    const Expr& a = shape_.products[0].a;
-    const Dim row_start = offset_of(frame_.context().graph(), a).at(Index{0, Dim::axis(0, shape_.rows), 0, 0});
-    std::vector<ptx::Address> rows;
-    for (int tile = 0; tile < row_tiles; ++tile) {
-      const Value row = index(row_at(Accumulators::row_of(0) + tile * kTileRows));
-      rows.push_back(frame_.element(frame_.reads(a.id()), size_of(shape_.type), row_start, Values{row}));
+    std::optional<StagedRows> staged;
+    if (tiling_.stages > 0) {
+      staged.emplace(StagedRows::Layout{row_tiles * kTileRows, tiling_.slices, shape_.runs, tiling_.stages},
+                     StagedRows::Depth{split_ * (tiling_.slices * own_pieces()), rounds * tiling_.ahead, shape_.pieces},
+                     staged_, frame_.threads(), [&](const Value& place) { return row_address(place); });
     }
+    std::vector<ptx::Address> rows;
+    for (int tile = 0; !staged && tile < row_tiles; ++tile)
+      rows.push_back(row_address(Accumulators::row_of(0) + tile * kTileRows));
     ptx::for_range(0, rounds, 1, [&](const Value& round) {
       const Value piece = first_piece_ + round * round_pieces();
       for (int step = 0; step < tiling_.ahead; ++step) {
+        const Value number = round * tiling_.ahead + step;
+        if (staged) staged->await(number);
         for (int run = 0; run < shape_.runs; ++run) {
-          Values factors;
-          for (const ptx::Address& row : rows) {
-            const ptx::Address own = row.element(piece, shape_.runs * kChunkBytes) +
-                                     (step * kPiecesPerStep * shape_.runs + run) * kChunkBytes;
-            for (const Value& word : in_order_of_weights(ptx::load_words(own, kChunkBytes, has_piece(piece, step))))
-              factors.push_back(word);
-          }
-          multiply_run(held_[step], run, factors);
+          const Values words = staged ? staged->load(number, warp_.slice, run) : load_directly(rows, piece, step, run);
+          multiply_run(held_[step], run, in_order_of_weights(words));
         }
         if (rounds == 1) continue;
         const std::vector<Values> later = fetch(piece, tiling_.ahead + step, round < rounds - 1);
@@ -207,9 +244,10 @@ class ThinKernel {
     constexpr unsigned kHighHalves = 0x7632;
     if (order_ == ptx::RunOrder::Natural) return words;
     Values ordered;
-    for (int word = 0; word < 4; ++word)
-      ordered.push_back(
-          ptx::permute_bytes(words[word / 2], words[word / 2 + 2], word % 2 == 0 ? kLowHalves : kHighHalves));
+    for (size_t word = 0; word < words.size(); ++word) {
+      const size_t first = word / 4 * 4 + word % 4 / 2;
+      ordered.push_back(ptx::permute_bytes(words[first], words[first + 2], word % 2 == 0 ? kLowHalves : kHighHalves));
+    }
     return ordered;
   }
 
@@ -263,11 +301,14 @@ class ThinKernel {
   ThinTiling tiling_;
   std::optional<Grouping> grouping_;
   Frame frame_;
+  int blocks_;  // of a processor
   std::vector<WeightReader> readers_;
   ptx::RunOrder order_ = ptx::RunOrder::Natural;
   Accumulators sums_;  // lines by rows
   WarpSlices warp_;
+  Value split_;
   Value first_piece_;  // of the lane
+  ptx::Address staged_;
   Value first_line_;
   Values team_;
   std::vector<std::vector<std::vector<ptx::Variable>>> held_;  // by step and line
@@ -281,7 +322,7 @@ double busy_teams(const ThinTiling& tiling, const ThinShape& shape, double rows)
 }
 
 ThinTiling with_slices(ThinTiling tiling, const ThinShape& shape, int slices) {
-  const int64_t own_steps = ceil_div(shape.steps, slices);
+  const int64_t own_steps = ceil_div(shape.steps, slices * tiling.splits);
   tiling.slices = slices;
   tiling.ahead = static_cast<int>(ceil_div(own_steps, ceil_div(own_steps, 4 / tiling.line_tiles)));
   return tiling;
@@ -290,10 +331,34 @@ ThinTiling with_slices(ThinTiling tiling, const ThinShape& shape, int slices) {
 // For so many teams.
 ThinTiling filling_the_gpu(ThinTiling tiling, const ThinShape& shape, double teams, const Machine& machine) {
   constexpr int kWantedWarps = 16;  // of each processor
-  while (tiling.slices < kWarps && 4 * tiling.slices <= shape.steps &&
-         teams * static_cast<double>(tiling.line_blocks(shape)) * kWarps < kWantedWarps * machine.processors)
+  constexpr int kMostSlices = 8;
+  const auto warps = [&] { return teams * static_cast<double>(tiling.line_blocks(shape)) * tiling.warps; };
+  while (tiling.slices < kMostSlices && 4 * tiling.slices <= shape.steps &&
+         warps() < kWantedWarps * machine.processors) {
     tiling.slices *= 2;
+    tiling.warps = std::max(tiling.warps, tiling.slices);
+  }
   return with_slices(tiling, shape, tiling.slices);
+}
+
+// What a round takes to bring the rows to the registers of all warps.
+Work work_of_rows(const ThinTiling& tiling, const ThinShape& shape, double rows, double row_tiles) {
+  const double loads = tiling.warps * tiling.ahead * shape.runs * row_tiles;
+  // The warps of a slice read the same part of the rows, so L2 serves that once.
+  const int row_bytes = tiling.staging(shape).chunks() * kChunkBytes;
+  if (tiling.stages == 0) {
+    // A lane's chunks lie a piece apart.
+    const double lines = kTileRows * std::ceil(static_cast<double>(shape.runs) / 2);
+    return {.instructions = 3 * loads,
+            .local_bytes = loads * lines * kLineBytes,
+            .global_bytes = tiling.ahead * rows * row_bytes,
+            .global_lines = tiling.ahead * rows * row_bytes / kLineBytes,
+            .trips = tiling.ahead - 1.0};
+  }
+  return work_of_copies(row_tiles * kTileRows, row_bytes) * tiling.ahead +
+         Work{.instructions = 3 * loads,
+              .local_bytes = loads * ptx::kWarpSize * kChunkBytes,
+              .barriers = static_cast<double>(tiling.ahead)};
 }
 
 Resources resources_of(const ThinTiling& tiling, const ThinShape& shape, const StepContext& context) {
@@ -303,37 +368,61 @@ Resources resources_of(const ThinTiling& tiling, const ThinShape& shape, const S
   const double rows = context.count(shape.rows);
   const double teams = busy_teams(tiling, shape, rows);
   const double row_tiles = std::bit_ceil(static_cast<unsigned>(std::ceil(rows / teams / kTileRows)));
-  const double steps = tiling.ahead * tiling.line_tiles * kWarps;  // of a round
+  const double steps = tiling.ahead * tiling.line_tiles * tiling.warps;  // of a round
   const int piece_bytes = kChunkBytes + WeightReader::parameter_bytes(context.graph(), shape.products[0], shape.runs);
   const double weight_bytes = steps * kTileLines * kPiecesPerStep * piece_bytes;
-  const double row_loads = tiling.ahead * shape.runs * row_tiles;  // of a warp
-  // The warps of a slice read the same part of the rows, so L2 serves that once.
-  const double row_bytes = tiling.ahead * shape.runs * rows / teams * kPiecesPerStep * kChunkBytes * tiling.slices;
 
   Resources resources = context.footprint();
   resources.weight_bytes *= std::min(teams / static_cast<double>(shape.experts), 1.0);
-  resources.blocks = teams * static_cast<double>(tiling.line_blocks(shape));
-  resources.threads = kWarps * ptx::kWarpSize;
-  resources.registers = 56 + tiling.line_tiles * (11 * tiling.ahead + 4 * tiling.row_tiles);
-  resources.shared_bytes =
-      bytes_to_sum_across_warps(4 * tiling.line_tiles * tiling.row_tiles, tiling.owners(), tiling.slices);
+  resources.blocks = teams * static_cast<double>(tiling.line_blocks(shape)) * tiling.splits;
+  resources.threads = tiling.warps * ptx::kWarpSize;
+  resources.registers = 56 + 11 * tiling.line_tiles * tiling.ahead + tiling.accumulators() + 4 * tiling.row_tiles;
+  resources.shared_bytes = tiling.shared_bytes(shape);
   resources.launches = shape.routed && rows > kMostLooseRows ? 2 : 1;
   resources.multiplier = Multiplier::Half;
   resources.turns = tiling.rounds(shape);
-  resources.turn = {
-      .multiply_adds = steps * shape.runs * row_tiles * kTileLines * kTileRows * kPiecesPerStep * WeightReader::kRun,
-      .instructions =
-          steps * shape.runs * ((shape.runs > 1 ? kExpandedRunInstructions : kRunInstructions) + 2 * row_tiles) +
-          kWarps * row_loads * 3,
-      .local_bytes = weight_bytes + kWarps * row_loads * kTileRows * kLineBytes,
-      .global_bytes = weight_bytes + row_bytes,
-      .global_lines = weight_bytes / (kPiecesPerStep * kChunkBytes) + row_bytes / kLineBytes,
-      .trips = 1,
-      .shuffles = static_cast<double>(tiling.ahead * shape.runs)};
-  resources.once = {.instructions = kOutputInstructions * kWarps * row_tiles,
-                    .trips = shape.routed ? 2.0 : 1.0,
-                    .barriers = tiling.slices > 1 ? 1.0 : 0.0};
+  resources.turn =
+      work_of_rows(tiling, shape, rows / teams, row_tiles) +
+      Work{.multiply_adds =
+               steps * shape.runs * row_tiles * kTileLines * kTileRows * kPiecesPerStep * WeightReader::kRun,
+           .instructions =
+               steps * shape.runs * ((shape.runs > 1 ? kExpandedRunInstructions : kRunInstructions) + 2 * row_tiles),
+           .local_bytes = weight_bytes,
+           .global_bytes = weight_bytes,
+           .global_lines = weight_bytes / (kPiecesPerStep * kChunkBytes),
+           .trips = 1,
+           .shuffles = static_cast<double>(tiling.ahead * shape.runs)};
+  resources.once =
+      work_to_sum(tiling.accumulators(), tiling.owners(), tiling.slices, tiling.splits) +
+      Work{.instructions = kOutputInstructions * tiling.owners() * row_tiles, .trips = shape.routed ? 2.0 : 1.0};
   return resources;
+}
+
+// 1 where experts have rows enough to fill several tiles.
+Dim has_full_teams(const ThinShape& shape) {
+  return clamp(shape.rows - std::max<int64_t>(kMostLooseRows, 4 * shape.experts), 0, 1);
+}
+
+ThinTiling for_few_routed_rows(const ThinShape& shape, const StepContext& context) {
+  const ThinTiling form{{1, 1, 1, 1}};
+  const double rows = shape.rows.is_constant() ? context.count(shape.rows) : kMostLooseRows / 2.0;
+  return filling_the_gpu(form, shape, busy_teams(form, shape, rows), context.machine());
+}
+
+ThinTiling for_full_teams(const ThinShape& shape, const StepContext& context) {
+  const Target& target = context.target();
+  if (!target.has_async_copy()) return with_slices({{kMostRowTiles, 2, 1, 1}}, shape, 1);
+  ThinTiling tiling{{.row_tiles = 2 * kMostRowTiles, .line_tiles = 2, .slices = 1, .stages = 2}};
+  const bool is_half_empty = shape.rows.range().max <= shape.experts * tiling.rows() * 3 / 8;
+  if (is_half_empty || tiling.shared_bytes(shape) > target.shared_bytes_per_block) tiling.row_tiles /= 2;
+  return with_slices(tiling, shape, 1);
+}
+
+// The launches happen where `condition` is 1.
+void generate_routed(const ThinShape& shape, const ThinTiling& tiling, const Dim& condition, StepContext& context) {
+  const Dim groups = shape.is_grouped * condition;
+  const auto grouping = groups == 0 ? std::nullopt : std::optional(group_rows(context, tiling.rows(), groups));
+  ThinKernel(shape, tiling, grouping, resources_of(tiling, shape, context), context).generate(condition);
 }
 
 // Whether the group is one or two large products of the same rows with weights, and no more than an epilogue.
@@ -353,11 +442,8 @@ bool is_plain_product(const StepContext& context) {
 
 std::vector<Tactic> routed_matmul_tactics(const StepContext& context) {
   const ThinShape shape(context);
-  const bool has_full_teams = shape.rows.range().max > std::max<int64_t>(kMostLooseRows, 4 * shape.experts);
-  const ThinTiling form{{has_full_teams ? kMostRowTiles : 1, has_full_teams ? 2 : 1, 1, 1}};
-  // A generic plan must decode well too.
-  const double rows = shape.rows.is_constant() ? context.count(shape.rows) : kMostLooseRows / 2.0;
-  const ThinTiling tiling = filling_the_gpu(form, shape, busy_teams(form, shape, rows), context.machine());
+  const ThinTiling tiling =
+      has_full_teams(shape) == 0 ? for_few_routed_rows(shape, context) : for_full_teams(shape, context);
   return {{ThinConfig(tiling), resources_of(tiling, shape, context)}};
 }
 
@@ -367,10 +453,21 @@ std::vector<Tactic> thin_matmul_tactics(const StepContext& context) {
   const ThinShape shape(context);
   const auto row_tiles = static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(rows.max, kTileRows))));
   std::vector<Tactic> tactics;
+  const auto add = [&](const ThinTiling& form) {
+    for (int slices = 1; slices <= std::min(4, shape.steps / form.splits); slices *= 2) {
+      const ThinTiling tiling = with_slices(form, shape, slices);
+      const bool is_short_of_blocks = tiling.line_blocks(shape) * tiling.splits <= 2 * context.machine().processors;
+      if ((tiling.splits == 1 || is_short_of_blocks) &&
+          tiling.shared_bytes(shape) <= context.target().shared_bytes_per_block)
+        tactics.push_back({ThinConfig(tiling), resources_of(tiling, shape, context)});
+    }
+  };
   for (const int line_tiles : {1, 2}) {
-    for (int slices = 1; slices <= std::min(kWarps, shape.steps); slices *= 2) {
-      const ThinTiling tiling = with_slices({{row_tiles, line_tiles, 1, 1}}, shape, slices);
-      tactics.push_back({ThinConfig(tiling), resources_of(tiling, shape, context)});
+    add({{row_tiles, line_tiles}});
+    if (!context.target().has_async_copy()) continue;
+    for (const int warps : {4, 8}) {
+      for (const int splits : {1, 2, 3, 4})
+        add({{.row_tiles = row_tiles, .line_tiles = line_tiles, .warps = warps, .stages = 3, .splits = splits}});
     }
   }
   return tactics;
@@ -391,16 +488,21 @@ void add_thin_alternative(StepContext& context) {
 }
 
 TacticName describe(const ThinConfig& config) {
-  return {format("thin rows={} lines={} slices={}", config.row_tiles * kTileRows, ThinTiling{config}.lines(),
-                 config.slices)};
+  return {format("thin rows={} lines={} slices={}{}", config.row_tiles * kTileRows, ThinTiling{config}.lines(),
+                 config.slices,
+                 config.stages > 0 ? format(" staged warps={} split={}", config.warps, config.splits) : "")};
 }
 
 void generate(const ThinConfig& config, const Resources& resources, StepContext& context) {
   const ThinShape shape(context);
-  const ThinTiling tiling{config};
-  const std::optional<Grouping> grouping =
-      shape.is_grouped == 0 ? std::nullopt : std::optional(group_rows(context, tiling.rows(), shape.is_grouped));
-  ThinKernel(shape, tiling, grouping, resources, context).generate();
+  if (!shape.routed) return ThinKernel(shape, {config}, std::nullopt, resources, context).generate();
+  // Where the rows are free, each kernel takes the runs that suit it.
+  const Dim is_full = has_full_teams(shape);
+  if (is_full != 1) generate_routed(shape, for_few_routed_rows(shape, context), 1 - is_full, context);
+  if (is_full == 0) return;
+  ThinShape grouped = shape;
+  grouped.is_grouped = 1;
+  generate_routed(grouped, {config}, is_full, context);
 }
 
 }  // namespace kiln

@@ -16,7 +16,7 @@ namespace {
 
 using ptx::Type;
 
-enum ParameterKind : uint8_t { kAddress, kSize, kDivisor };
+enum ParameterKind : uint8_t { kAddress, kSize, kDivisor, kFault };
 
 // Constants this small tend to be the same in all layers, and to decide how a kernel is best compiled.
 constexpr int64_t kLargestBuiltInSize = 16;
@@ -127,6 +127,15 @@ ptx::Address KernelWriter::reads_value(ValueId value) {
 
 ptx::Address KernelWriter::writes_value(ValueId value) {
   return shared_values_.contains(value) ? shared_values_.at(value) : writes(StepContext::buffer_of(value));
+}
+
+ptx::Value KernelWriter::fault_word(int fault) {
+  ptx::Value& parameter = parameters_[Fingerprint{kFault, static_cast<uint64_t>(fault)}];
+  if (!parameter.exists()) {
+    parameter = builder_.parameter(Type::I32);
+    launch_.arguments.emplace_back(IntegerArgument{fault + 1, 4});
+  }
+  return parameter;
 }
 
 ptx::Value KernelWriter::open_parameter() {

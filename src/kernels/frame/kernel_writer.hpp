@@ -37,6 +37,8 @@ class KernelWriter {
   // A Dim without axes, in index_type() or in `type`.
   ptx::Value size(const Dim& size) { return this->size(size, index_type()); }
   ptx::Value size(const Dim& size, ptx::Type type);
+  // What a failed Check reports. It is never built in, so that layers which differ only in this share their kernel.
+  ptx::Value fault_word(int fault);
   // An I32 whose argument the plan sets.
   ptx::Value open_parameter();
   // x / divisor for an x that is not negative, without a division instruction where it can.

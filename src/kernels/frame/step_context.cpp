@@ -98,8 +98,12 @@ void StepContext::add_launch(Kernel kernel, Launch launch) {
 }
 
 void StepContext::note_slabs(const Dim& blocks, const Dim& rows, const Dim& image_rows, int lines) {
-  if (specialized() && has_constant_sizes(problem_) && (!group().runs_anchors() || group().extents[kBatchAxis] == 1))
-    code_.slabs = {blocks.constant(), rows.constant(), image_rows.constant(), lines};
+  const auto is_weight = [&](BufferId id) { return buffer(id).kind == Buffer::Kind::Weight; };
+  const auto prepares_weights = [&](const Launch& launch) { return std::ranges::all_of(launch.reads, is_weight); };
+  if (specialized() && has_constant_sizes(problem_) && (!group().runs_anchors() || group().extents[kBatchAxis] == 1) &&
+      std::ranges::all_of(code_.launches, prepares_weights)) {
+    code_.slabs = {blocks.constant(), rows.constant(), image_rows.constant(), lines, code_.launches.size()};
+  }
 }
 
 void StepContext::launch_only_if(const Dim& condition) {

@@ -50,7 +50,8 @@ class StepContext {
   const Fingerprint& identity() const { return problem_.identity; }
   const Buffer& buffer(BufferId id) const { return code_.buffers[id]; }
   void add_launch(Kernel kernel, Launch launch);
-  // See Slabs. It counts only in a specialised plan, if all sizes are constants and the group has no batch.
+  // Of the next launch; see Slabs. It counts only in a specialised plan, if all sizes are constants and the group has
+  // no batch.
   void note_slabs(const Dim& blocks, const Dim& rows, const Dim& image_rows = 0, int lines = 0);
   // The launches so far happen only where `condition` is 1, and not where it is 0.
   void launch_only_if(const Dim& condition);

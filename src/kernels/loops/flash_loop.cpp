@@ -1,10 +1,12 @@
 #include "kernels/loops/flash_loop.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <limits>
 
 #include "base/integer.hpp"
 #include "graph/access.hpp"
+#include "graph/score.hpp"
 #include "kernels/expressions/expression_cost.hpp"
 #include "ptx/threads.hpp"
 
@@ -28,10 +30,22 @@ Shape score_extents(const StepContext& context) {
           score_lanes(attention)};
 }
 
-Expr score_of_vector(const StepContext& context) {
+Expr score_of_vector(const StepContext& context, const Expr& score) {
   const Attention& attention = attention_of(context);
   const Index axes = axes_of(score_extents(context));
-  return attention.score.at(Index{axes[0], axes[1], 0, axes[2] * score_lanes(attention) + axes[kLaneAxis], 0});
+  return score.at(Index{axes[0], axes[1], 0, axes[2] * score_lanes(attention) + axes[kLaneAxis], 0});
+}
+
+// The most whose keys and values fit, of the numbers that divide the batch.
+int64_t batches_in_l2(const StepContext& context, const Dim& batch) {
+  constexpr int64_t kMost = 256;
+  const Attention& attention = attention_of(context);
+  const double bytes = context.count(attention.keys * (attention.head_size + context.group().extents[kColumnAxis])) *
+                       size_of(attention.operand_type);
+  const Machine& machine = context.machine();
+  int64_t count = std::clamp<int64_t>(static_cast<int64_t>(machine.l2_for_bands * machine.l2_bytes / bytes), 1, kMost);
+  while (!batch.is_multiple_of(count)) --count;
+  return count;
 }
 
 // The sums start from the bits of a float whose last place is 1, so that a subtraction converts them.
@@ -57,7 +71,7 @@ KeyRange unmasked_keys(Frame& frame, const ptx::Value& batch, const ptx::Value& 
   const auto index = [&](const ptx::Value& value) { return ptx::convert(value, frame.index_type()); };
   const auto hull = [&](const Expr& bound, const ptx::Combine& combine) {
     Values bounds;
-    for (int further = 0; further < rows; further += Attention::Unmasked::kRows) {
+    for (int further = 0; further < rows; further += Attention::KeyBounds::kRows) {
       const ptx::Value row = ptx::min(index(first_row) + further, frame.size(frame.group().extents[kRowAxis]) - 1);
       const ptx::Value key = writer.evaluate(bound, {{index(batch), row.assume_natural(), index(0)}})[0];
       bounds.push_back(ptx::convert(key, ptx::Type::I32));
@@ -68,10 +82,13 @@ KeyRange unmasked_keys(Frame& frame, const ptx::Value& batch, const ptx::Value& 
 }
 
 Values locate_queries(Frame& frame, const Shape& grid) {
-  Values place = frame.unflatten(ptx::convert(ptx::block_index(), frame.index_type()), grid);
-  // Under a causal mask the last queries take longest, so they start first.
-  if (attention_of(frame.context()).unmasked) place[1] = (frame.size(grid[1]) - 1 - place[1]).assume_natural();
-  return place;
+  const Attention& attention = attention_of(frame.context());
+  const ptx::Value block = ptx::convert(ptx::block_index(), frame.index_type());
+  if (!attention.unmasked && !attention.end_key.uses_axis(kRowAxis)) return frame.unflatten(block, grid);
+  // Under a causal mask the last queries take longest, so they start first, in as many batches as share L2.
+  const int64_t together = batches_in_l2(frame.context(), grid[0]);
+  const Values place = frame.unflatten(block, Shape{floor_div(grid[0], together), grid[1], together});
+  return {(place[0] * together + place[2]).assume_natural(), (frame.size(grid[1]) - 1 - place[1]).assume_natural()};
 }
 
 FlashLoop::FlashLoop(Frame& frame, const Queries& queries, Sums sums)
@@ -91,6 +108,9 @@ FlashLoop::FlashLoop(Frame& frame, const Queries& queries, Sums sums)
   common_ = {bound_of(attention_.first_key, last_row), bound_of(attention_.end_key, first_row)};
   for (int row = 0; row < 2 * queries.row_tiles; ++row)
     ranges_.push_back({bound_of(attention_.first_key, own_row(row)), bound_of(attention_.end_key, own_row(row))});
+  // A warp's rows lie in one group.
+  if (const auto& clear = attention_.clear)
+    clear_ = {bound_of(clear->first, index(queries.warp_first)), bound_of(clear->end, index(queries.warp_first))};
 }
 
 ptx::Value FlashLoop::own_row(int number) const {
@@ -107,9 +127,9 @@ ptx::Value FlashLoop::bound_of(const Expr& bound, const ptx::Value& row) {
   return ptx::convert(evaluate_for_row(bound, row), ptx::Type::I32).assume_natural();
 }
 
-void FlashLoop::apply_score(const ptx::Accumulators& products, const ptx::Value& first_key) {
+void FlashLoop::apply_score(const Expr& of_key, const ptx::Accumulators& products, const ptx::Value& first_key) {
   const int lanes = score_lanes(attention_);
-  const Expr score = score_of_vector(frame_.context());
+  const Expr score = score_of_vector(frame_.context(), of_key);
   ExpressionWriter writer(frame_, kLaneAxis, lanes, ptx::Accuracy::Full);
   const ptx::Value last_row = frame_.size(frame_.group().extents[kRowAxis]) - 1;
   const ptx::Value last_vector = index(end_key()) / lanes - 1;
@@ -148,7 +168,13 @@ void FlashLoop::hide_unseen(const ptx::Accumulators& scores, const Keys& keys) {
 }
 
 void FlashLoop::make_scores(const ptx::Accumulators& products, const Keys& keys) {
-  if (!softmax_.takes_products()) apply_score(products, keys.first);
+  const auto apply = [&] { apply_score(attention_.score, products, keys.first); };
+  if (clear_) {
+    ptx::if_else((clear_->first <= keys.first) & (keys.count <= clear_->end - keys.first),
+                 [&] { apply_score(without_mask(attention_.score)->bare, products, keys.first); }, apply);
+  } else if (!softmax_.takes_products()) {
+    apply();
+  }
   hide_unseen(products, keys);
 }
 
@@ -247,7 +273,8 @@ SoftmaxCost::SoftmaxCost(const StepContext& context) {
   const Attention& attention = attention_of(context);
   per_score_ = {.instructions = kInstructionsPerScore, .special_functions = ptx::kWarpSize};
   if (plain_scale(attention.score)) return;
-  const ExpressionCost score(context, score_extents(context), {1, 2}, std::array{score_of_vector(context)}, {});
+  const ExpressionCost score(context, score_extents(context), {1, 2},
+                             std::array{score_of_vector(context, attention.score)}, {});
   per_score_ += score.of_warp(8, 4) * (1.0 / score_lanes(attention)) + Work{.instructions = 2};
 }
 

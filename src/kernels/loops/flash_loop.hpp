@@ -77,7 +77,7 @@ class FlashLoop {
   ptx::Value own_row(int number) const;
   ptx::Value evaluate_for_row(const Expr& expr, const ptx::Value& row);
   ptx::Value bound_of(const Expr& bound, const ptx::Value& row);
-  void apply_score(const ptx::Accumulators& products, const ptx::Value& first_key);
+  void apply_score(const Expr& of_key, const ptx::Accumulators& products, const ptx::Value& first_key);
   void hide_unseen(const ptx::Accumulators& scores, const Keys& keys);
 
   Frame& frame_;
@@ -87,6 +87,7 @@ class FlashLoop {
   ExpressionWriter row_writer_;
   KeyRange widest_;
   KeyRange common_;  // to all of the block's queries
+  std::optional<KeyRange> clear_;
   std::vector<KeyRange> ranges_;
   ptx::Accumulators outputs_;
   OnlineSoftmax softmax_;

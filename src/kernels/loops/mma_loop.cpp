@@ -80,13 +80,8 @@ ptx::Address MmaLoop::right_in(const ptx::Address& stage, size_t product) const 
 }
 
 void MmaLoop::copy_right(const ptx::Address& stage, const ptx::Value& turn, const ptx::Value& wanted) {
-  copy_right(ring_.copies(), stage, turn, wanted);
-}
-
-void MmaLoop::copy_right(ptx::ChunkCopies& copies, const ptx::Address& stage, const ptx::Value& turn,
-                         const ptx::Value& wanted) {
   for (size_t product = 0; product < rights_.size(); ++product)
-    rights_[product].copy(copies, right_in(stage, product), turn, wanted);
+    rights_[product].copy(ring_.copies(), right_in(stage, product), turn, wanted);
 }
 
 void MmaLoop::start_weights() {
@@ -188,8 +183,7 @@ void MmaLoop::multiply_again(const ptx::Accumulators& sums) {
   });
 }
 
-void MmaLoop::multiply(const ptx::Accumulators& sums) {
-  summation_.emplace(sums, tiling_.sums, product_.type);
+void MmaLoop::multiply_copies(const ptx::Accumulators& sums) {
   if (is_resident()) {
     multiply_resident(sums);
   } else if (!tiling_.plain && ptx::target().has_async_copy()) {
@@ -203,52 +197,66 @@ void MmaLoop::multiply(const ptx::Accumulators& sums) {
     };
     ring_.stream(turns_, fill, [&](const CopyRing::Turn& turn) { multiply_stage(sums, turn.stage); });
   }
-  summation_->finish(frame_, frame_.size(own_tiles_, ptx::Type::I32) * tiling_.steps(), [&] { multiply_again(sums); });
 }
 
-// The operands take turns in the registers, each for half of a stage's steps.
-void MmaLoop::multiply_through_registers(NarrowedSummation& narrowed) {
-  Frame::wait_for_previous_kernel();
+void MmaLoop::multiply(const ptx::Accumulators& sums) {
+  Summation summation(sums, tiling_.sums, product_.type);
+  summation_ = &summation;
+  multiply_copies(sums);
+  summation.finish(frame_, frame_.size(own_tiles_, ptx::Type::I32) * tiling_.steps(), [&] { multiply_again(sums); });
+  summation_ = nullptr;
+}
+
+// The next left tile is in registers while this one is multiplied.
+void MmaLoop::multiply_through_registers(NarrowedSummation& narrowed, const ptx::Accumulators& sums) {
   // The last slice tells chance from underflow, so it is of a window's middle, which is never padding.
   const auto tiles = static_cast<int>(all_tiles_.constant());
   const auto tile_of = [&](const ptx::Value& turn) {
     return product_.window ? (turn + (tiles / 2 + 1)) % tiles : turn;
   };
   left_.copy(narrowed.left(), ring_.stage(0), tile_of(0), true);
-  copy_right(narrowed.right(), ring_.stage(0), tile_of(0), true);
+  copy_right(ring_.stage(0), tile_of(0), true);
+  ring_.copies().commit();
   narrowed.start(ring_.stage(1));
+  ring_.copies().wait(0);
   ring_.run(turns_, [&](const CopyRing::Turn& turn) {
-    const auto multiply_steps = [&](int first, int end) {
-      for (int step = first; step < end; ++step) {
-        const Fragments fragments = load_fragments(turn.stage, step);
-        narrowed.summation().multiply(fragments.left, fragments.right);
-      }
-    };
     // Loading the last tile twice is cheaper than a guard.
     const ptx::Value ahead = tile_of(ptx::min(turn.ahead, turns_.end - 1).assume_natural());
     left_.copy(narrowed.left(), turn.free_stage, ahead, true);
     // The barrier and the branch keep the assembler from moving the loads and their stores together.
     ptx::sync_block();
-    multiply_steps(0, tiling_.steps() / 2);
+    copy_right(turn.free_stage, ahead, turn.has_ahead);
+    ring_.copies().commit();
+    multiply_stage(sums, turn.stage);
     ptx::if_then(turn.has_ahead, [&] { narrowed.left().store(); });
-    copy_right(narrowed.right(), turn.free_stage, ahead, true);
-    multiply_steps(tiling_.steps() / 2, tiling_.steps());
-    narrowed.summation().end_slice();
-    narrowed.right().store();
+    ring_.copies().wait(0);
   });
   ptx::sync_block();
   narrowed.end(ring_.stage(0));
 }
 
-void MmaLoop::multiply_narrowed(Frame& frame, const MmaTiling& tiling, std::span<const Product> products,
+void MmaLoop::multiply_narrowed(Frame& frame, const MmaTiling& tiling, std::span<const Product> narrowed_products,
                                 const Tile& tile, int run, const ptx::Accumulators& sums) {
-  NarrowedSummation narrowed(frame, sums);
-  frame.run_part([&] { MmaLoop(frame, tiling, products, tile, run).multiply_through_registers(narrowed); });
-  narrowed.finish(products[0].depth.constant(), [&] {
+  NarrowedSummation narrowed(frame, narrowed_products, sums);
+  frame.run_part([&] {
+    MmaLoop loop(frame, tiling, narrowed_products, tile, run);
+    loop.summation_ = &narrowed.summation();
+    Frame::wait_for_previous_kernel();
+    if (!tiling.prescales) return loop.multiply_through_registers(narrowed, sums);
+    loop.start_activations();
+    loop.multiply_copies(sums);
+  });
+  const WarpPlace warp(tiling);
+  const auto plus = [](const ptx::Value& first, const ptx::Value& more) {
+    return first + ptx::convert(more, first.type());
+  };
+  narrowed.finish({tile.batch, plus(tile.first_row, warp.row), plus(tile.first_column, warp.column), run}, [&] {
+    const std::vector<Product> products = Product::all_of(frame.context());
     MmaTiling wide = tiling;
     wide.sums = Sums::Wide;
     wide.plain = !products[0].runs_on_tensor_cores(frame.context());
     wide.chunks = wide.plain ? 2 : 4;
+    wide.stages = 2;
     frame.run_part([&] {
       MmaLoop loop(frame, wide, products, tile, run);
       loop.start_weights();
@@ -273,13 +281,14 @@ Work MmaLoop::work(const MmaTiling& tiling, const Product& product, const StepCo
     Work work = work_of_copies(rows, row_bytes);
     work.global_bytes *= share * bytes;
     work.global_lines *= share;
-    return narrows(product.type, tiling.sums) ? narrowed(work) : work;
+    return work;
   };
   const double weight_share = product.right_codes ? 0.5
                               : product.quantized
                                   ? weight_bits(context.graph(), *product.quantized) / (8.0 * size_of(product.type))
                                   : 1;
   Work left = copies(tiling.rows, filled(product.rows, tiling.rows), 1);
+  if (narrows(product.type, tiling.sums) && !tiling.prescales) left = narrowed(left);
   if (product.window) {
     left.instructions +=
         tiling.warps() * kTapInstructions + kCornerInstructions * tiling.rows * tiling.chunks / ptx::kWarpSize;

@@ -56,8 +56,9 @@ class MmaLoop {
   void start_activations();
   void multiply(const ptx::Accumulators& sums);
 
-  // All of the above for F32 operands with promoted sums. A block whose scales do not suit runs a wide loop as well.
-  static void multiply_narrowed(Frame& frame, const MmaTiling& tiling, std::span<const Product> products,
+  // All of the above for F32 operands with promoted sums. A block whose scales do not suit runs a wide loop as well,
+  // on the operands as they were.
+  static void multiply_narrowed(Frame& frame, const MmaTiling& tiling, std::span<const Product> narrowed_products,
                                 const Tile& tile, int run, const ptx::Accumulators& sums);
 
   // Of one turn.
@@ -75,14 +76,13 @@ class MmaLoop {
   ptx::Value has_tile(int number) const;
   ptx::Address right_in(const ptx::Address& stage, size_t product) const;
   void copy_right(const ptx::Address& stage, const ptx::Value& turn, const ptx::Value& wanted);
-  void copy_right(ptx::ChunkCopies& copies, const ptx::Address& stage, const ptx::Value& turn,
-                  const ptx::Value& wanted);
   Fragments load_fragments(const ptx::Address& stage, int step) const;
   void multiply_stage(const ptx::Accumulators& sums, const ptx::Address& stage);
+  void multiply_copies(const ptx::Accumulators& sums);
   void multiply_resident(const ptx::Accumulators& sums);
   void multiply_looking_ahead();
   void multiply_again(const ptx::Accumulators& sums);
-  void multiply_through_registers(NarrowedSummation& narrowed);
+  void multiply_through_registers(NarrowedSummation& narrowed, const ptx::Accumulators& sums);
 
   Frame& frame_;
   const MmaTiling& tiling_;
@@ -98,7 +98,7 @@ class MmaLoop {
   ptx::Value is_first_row_;
   std::vector<OperandLoader> rights_;
   OperandLoader left_;
-  std::optional<Summation> summation_;
+  Summation* summation_ = nullptr;
 };
 
 // The work of `steps` steps of a warp that multiplies so many tiles, but for loading their fragments.

@@ -28,9 +28,7 @@ int PatchTiling::registers() const {
   const int overlap = sums == Sums::Promoted && steps() > 1 ? line_words + (steps() > 2 ? accumulators() / 2 : 0) : 0;
   // A strip's loop keeps an address for each tap's weights.
   const int addresses = is_strip ? 2 * taps_down * passes(filters()) : 0;
-  const int weight_chunks = taps_down * passes(filters());
-  const int patch_chunks = slices > 1 ? patch_passes_per_turn() : 0;
-  const int chunks_in_flight = steps() > 1 ? std::max(weight_chunks, patch_chunks) : weight_chunks + patch_chunks;
+  const int chunks_in_flight = slices > 1 ? patch_passes_per_turn() : 0;
   const int transformed = is_winograd ? accumulators() / 2 : 0;
   return accumulators() + transformed + addresses + line_words + columns / 2 + 56 +
          Summation::registers(sums, lines, column_tiles()) +
@@ -60,10 +58,10 @@ ptx::Value PatchLoop::tap_across(const ptx::Value& turn) const {
   return (turn + (tiling_.is_narrowed ? tiling_.taps_across / 2 + 1 : 0)) % tiling_.taps_across;
 }
 
-void PatchLoop::copy_weights(ptx::ChunkCopies& copies, const ptx::Address& stage, const ptx::Value& turn) const {
+void PatchLoop::copy_weights(const ptx::Address& stage, const ptx::Value& turn) {
   const ptx::Value first = tap_across(turn) * tiling_.slices + turn / tiling_.taps_across;
   for (int tap = 0; tap < tiling_.taps_down; ++tap)
-    weights_.copy(copies, stage + tap * filters_.bytes(), first + tap * tiling_.turns(), true);
+    weights_.copy(ring_.copies(), stage + tap * filters_.bytes(), first + tap * tiling_.turns(), true);
 }
 
 PatchLoop::Pixel PatchLoop::locate(const ptx::Value& slice, const ptx::Value& pixel) const {
@@ -179,7 +177,7 @@ void PatchLoop::run_turn(const CopyRing::Turn& turn, Summation& summation) {
   const ptx::Value across = turn.number % tiling_.taps_across;
   const ptx::Value has_next_slice = slice + 1 < tiling_.slices;
   await_turn(turn.number);
-  ptx::if_then(turn.has_ahead, [&] { copy_weights(ring_.copies(), turn.free_stage, turn.ahead); });
+  ptx::if_then(turn.has_ahead, [&] { copy_weights(turn.free_stage, turn.ahead); });
   if (tiling_.patches > 1) ptx::if_then(has_next_slice & (across == 0), [&] { copy_patch(slice + 1); });
   ring_.copies().commit();
   multiply(turn.stage, turn.number, summation);
@@ -193,7 +191,7 @@ void PatchLoop::run_turn(const CopyRing::Turn& turn, Summation& summation) {
 
 // This is rare, so it is short rather than fast.
 void PatchLoop::redo_turn(const ptx::Value& turn, Summation& summation) {
-  copy_weights(ring_.copies(), ring_.stage(0), turn);
+  copy_weights(ring_.stage(0), turn);
   ptx::if_then(turn % tiling_.taps_across == 0, [&] { copy_patch(turn / tiling_.taps_across); });
   ring_.copies().commit();
   await_turn(turn);
@@ -203,7 +201,7 @@ void PatchLoop::redo_turn(const ptx::Value& turn, Summation& summation) {
 
 void PatchLoop::run_with_copies(const ptx::Accumulators& sums) {
   if (!weights_.is_weight()) Frame::wait_for_previous_kernel();
-  copy_weights(ring_.copies(), ring_.stage(0), 0);
+  copy_weights(ring_.stage(0), 0);
   Frame::wait_for_previous_kernel();
   copy_patch(0);
   ring_.copies().commit();
@@ -227,25 +225,21 @@ void PatchLoop::run_through_registers(NarrowedSummation& narrowed) {
   };
   Frame::wait_for_previous_kernel();
   load_patch(0, 0, tiling_.passes(tiling_.pixels()), true);
-  copy_weights(narrowed.right(), ring_.stage(0), 0);
+  copy_weights(ring_.stage(0), 0);
+  ring_.copies().commit();
   narrowed.start(ring_.stage(1));
   ring_.run({0, tiling_.turns()}, [&](const CopyRing::Turn& turn) {
     const ptx::Value next_slice = turn.number / tiling_.taps_across + 1;
     const int passes = tiling_.slices > 1 ? tiling_.patch_passes_per_turn() : 0;
-    copy_weights(narrowed.right(), turn.free_stage, ptx::min(turn.ahead, tiling_.turns() - 1).assume_natural());
+    load_patch(next_slice, turn.number % tiling_.taps_across * passes, passes, next_slice < tiling_.slices);
     // The barrier and the branch keep the assembler from moving the loads and their stores together.
-    ptx::sync_block();
-    for (int step = 0; step < tiling_.steps(); ++step) {
-      if (step == tiling_.steps() / 2) {
-        if (step > 0) ptx::if_then(turn.has_ahead, [&] { narrowed.right().store(); });
-        ptx::sync_warp();  // or both operands would be loaded early
-        load_patch(next_slice, turn.number % tiling_.taps_across * passes, passes, next_slice < tiling_.slices);
-      }
+    ring_.await();
+    ptx::if_then(turn.has_ahead, [&] { copy_weights(turn.free_stage, turn.ahead); });
+    ring_.copies().commit();
+    for (int step = 0; step < tiling_.steps(); ++step)
       multiply_step(turn.stage, turn.number, step, narrowed.summation());
-    }
     narrowed.summation().end_slice();
-    narrowed.right().store();
-    narrowed.left().store();
+    ptx::if_then(next_slice < tiling_.slices, [&] { narrowed.left().store(); });
   });
   ptx::sync_block();
   narrowed.end(ring_.stage(0));
@@ -254,16 +248,17 @@ void PatchLoop::run_through_registers(NarrowedSummation& narrowed) {
 void PatchLoop::convolve(Frame& frame, const Product& product, const PatchTiling& tiling, const Place& place, int run,
                          const ptx::Accumulators& sums) {
   if (!tiling.is_narrowed) return PatchLoop(frame, product, tiling, place, run).run_with_copies(sums);
-  NarrowedSummation narrowed(frame, sums);
+  NarrowedSummation narrowed(frame, {&product, 1}, sums);
   frame.run_part([&] { PatchLoop(frame, product, tiling, place, run).run_through_registers(narrowed); });
-  narrowed.finish(product.depth.constant(), [&] {
+  narrowed.finish({0, 0, place.first_filter + place.warp_column, run}, [&] {
+    const Product original = in_a_plane(Product(frame.context()));
     PatchConfig wide = tiling;
     wide.sums = Sums::Wide;
     wide.is_winograd = false;
     wide.chunks = ptx::kChunksPerStep;
     wide.patches = 2;
     if (PatchTiling(wide, product).shared_bytes() > tiling.shared_bytes()) wide.patches = 1;
-    frame.run_part([&] { convolve(frame, product, PatchTiling(wide, product), place, run, sums); });
+    frame.run_part([&] { convolve(frame, original, PatchTiling(wide, original), place, run, sums); });
   });
 }
 

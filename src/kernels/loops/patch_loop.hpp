@@ -60,7 +60,7 @@ class PatchLoop {
     ptx::Value warp_column;
     std::optional<ptx::Address> given_patch;
   };
-  // It waits for the previous kernel.
+  // It waits for the previous kernel. If the tiling narrows, the product is one of `with_narrowed_rows`.
   static void convolve(Frame& frame, const Product& product, const PatchTiling& tiling, const Place& place, int run,
                        const ptx::Accumulators& sums);
 
@@ -69,7 +69,7 @@ class PatchLoop {
 
   ptx::Address patch_in(const ptx::Value& slice) const;
   ptx::Value tap_across(const ptx::Value& turn) const;
-  void copy_weights(ptx::ChunkCopies& copies, const ptx::Address& stage, const ptx::Value& turn) const;
+  void copy_weights(const ptx::Address& stage, const ptx::Value& turn);
   // A pixel of the patch, and the thread's chunk of it.
   struct Pixel {
     ptx::Address chunk;

@@ -66,10 +66,20 @@ void NarrowingCopies::store() {
   loaded_.clear();
 }
 
+// Two loads, a maximum and a product for each element, a conversion for each pair, and keeping the bits.
+double NarrowingCopies::instructions_for(double bytes, Nonzero kept) {
+  return (21 + 3 * (kept == Nonzero::Chunks ? 1 : kRegistersPerChunk)) * bytes / (kChunkBytes * ptx::kWarpSize);
+}
+
+ptx::Value block_maximum(const Frame& frame, const ptx::Address& scratch, const ptx::Value& own) {
+  const int warps = frame.threads() / ptx::kWarpSize;
+  ptx::store(scratch + ptx::warp_index() * 4, DType::F32, ptx::reduce_lanes(own, ptx::max), ptx::lane_index() == 0);
+  ptx::sync_block();
+  return ptx::reduce_lanes(ptx::load(scratch + ptx::lane_index() % warps * 4, DType::F32), ptx::max, 1, warps);
+}
+
 Work narrowed(Work copies, Nonzero kept) {
-  // Two loads, a maximum and a product for each element, a conversion for each pair, and keeping the bits.
-  const double instructions_per_chunk = 21 + 3 * (kept == Nonzero::Chunks ? 1 : NarrowingCopies::kRegistersPerChunk);
-  copies.instructions += instructions_per_chunk * copies.local_bytes / (kChunkBytes * ptx::kWarpSize);
+  copies.instructions += NarrowingCopies::instructions_for(copies.local_bytes, kept);
   copies.global_bytes *= 2;
   copies.global_lines *= 4;
   copies.local_bytes += copies.global_bytes;

@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "kernels/frame/frame.hpp"
 #include "ptx/tiles.hpp"
 #include "target/resources.hpp"
 
@@ -33,6 +34,9 @@ class NarrowingCopies : public ptx::ChunkCopies {
 
   ptx::Value inverse_scale() const;
 
+  // Of warps, beyond those of plain copies of so many bytes of F16.
+  static double instructions_for(double bytes, Nonzero kept);
+
  private:
   struct Chunk {
     ptx::Address to;
@@ -47,6 +51,9 @@ class NarrowingCopies : public ptx::ChunkCopies {
   ptx::Variable peak_;
   Nonzero kept_;
 };
+
+// `scratch` has a word for each warp.
+ptx::Value block_maximum(const Frame& frame, const ptx::Address& scratch, const ptx::Value& own);
 
 // What filling some tiles takes if they are narrowed, given what plain copies would take.
 Work narrowed(Work copies, Nonzero kept = Nonzero::Chunks);

@@ -13,7 +13,9 @@ OperandLoader::OperandLoader(KernelWriter& kernel, const Product& product, Side 
       operand_(side == Side::Left ? product.left : product.right),
       window_(side == Side::Left && product.window ? &*product.window : nullptr),
       tile_(tile),
-      element_bytes_(side == Side::Right && product.right_codes ? 1 : size_of(product.type)),
+      element_bytes_(side == Side::Right && product.right_codes
+                         ? 1
+                         : size_of(operand_.inverse_scales ? DType::F16 : product.type)),
       own_row_(ptx::thread_index() / tile.chunks_per_row()),
       own_chunk_(ptx::thread_index() % tile.chunks_per_row()) {
   if (side == Side::Right && product.quantized && !product.right_codes) {
@@ -59,7 +61,7 @@ OperandLoader::Row OperandLoader::window_row(const ptx::Address& start, const pt
   return row;
 }
 
-bool OperandLoader::is_weight() const { return kernel_.context().graph()[operand_.value].kind == ValueKind::Weight; }
+bool OperandLoader::is_weight() const { return kernel_.context().buffer(operand_.value).kind == Buffer::Kind::Weight; }
 
 void OperandLoader::prefetch(const ptx::Value& begin, const ptx::Value& end) const {
   const int tile_bytes = tile_.chunks_per_row() * kChunkBytes;

@@ -7,6 +7,7 @@
 #include "graph/access.hpp"
 #include "graph/quantized_weights.hpp"
 #include "kernels/loops/summation.hpp"
+#include "kernels/sources/narrowed_rows.hpp"
 #include "ptx/wgmma.hpp"
 
 namespace kiln {
@@ -107,15 +108,15 @@ bool Product::may_be_narrowed(const StepContext& context) const {
   constexpr int64_t kLeastDepth = 128;
   const Dim& run = window ? window->channels : depth;
   return type == DType::F32 && context.target().may_use_tf32 && !quantized && depth.is_constant() &&
-         depth.constant() >= kLeastDepth && run.is_multiple_of(kChunkBytes / size_of(DType::F16)) &&
-         (!window || window->conv.last_column_channels == 0);
+         depth.constant() >= kLeastDepth && depth.constant() <= kLongestNarrowedRow &&
+         run.is_multiple_of(kChunkBytes / size_of(DType::F16)) && (!window || window->conv.last_column_channels == 0);
 }
 
 int Product::row_elements() const { return ptx::swizzled_row_elements(type); }
 
 bool Product::streams_weights(const StepContext& context) const {
   constexpr int64_t kFewRows = 1024;
-  return !quantized && context.graph()[right.value].kind == ValueKind::Weight && context.typical(rows) <= kFewRows &&
+  return !quantized && context.buffer(right.value).kind == Buffer::Kind::Weight && context.typical(rows) <= kFewRows &&
          context.typical(batch * columns * depth) * size_of(type) <= context.machine().l2_bytes / 4;
 }
 

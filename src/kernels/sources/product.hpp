@@ -23,8 +23,9 @@ struct Window {
 // a ScaledMatMul count as bytes.
 struct Product {
   struct Operand {
-    ValueId value;
-    Dim offset;  // of a row, in the axes of the group; with a window, only the batch's part
+    ValueId value;                           // or a buffer of the step's own
+    Dim offset;                              // of a row, in the axes of the group; with a window, only the batch's part
+    std::optional<BufferId> inverse_scales;  // one F32 a row, if it is a copy that was narrowed to F16
   };
 
   explicit Product(const StepContext& context, size_t anchor = 0);

@@ -12,7 +12,8 @@ CompileOptions compile_options_of(const ModelOptions& options) {
   return {.precision = options.precision,
           .fuse = options.fuse,
           .tactics = {options.tactic_filter, options.disabled_tactics},
-          .workspace_bytes = options.max_workspace_bytes};
+          .workspace_bytes = options.max_workspace_bytes,
+          .threads = std::max(options.compile_threads, 1)};
 }
 
 // Any other build of Kiln may generate other code for a tactic of the same name. The driver's version is left out, so

@@ -1,4 +1,4 @@
-#include "graph/slope.hpp"
+#include "graph/score.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -35,6 +35,27 @@ double steepest_slope(const Expr& score) {
     case Op::Div: return is_number(1) ? slope(0) / size(1) : kUnknown;
     default: return kUnknown;
   }
+}
+
+std::optional<BareScore> without_mask(const Expr& score) {
+  Expr is_clear = integer_constant(DType::Bool, 1);
+  bool has_guard = false;
+  const Expr bare = rewrite(score, [&](const Expr& part) {
+    const auto varies = [&](int operand) { return uses_product(part.operand(operand)); };
+    // What a branch guards must not be read on its own.
+    has_guard |= part.op() == Op::Branch && uses_product(part);
+    if (part.op() == Op::Select && !varies(0) && varies(1) != varies(2)) {
+      is_clear = is_clear & (varies(1) ? part.operand(0) : ~part.operand(0));
+      return part.operand(varies(1) ? 1 : 2);
+    }
+    if (part.op() != Op::Add && part.op() != Op::Sub) return part;
+    const int bias = varies(0) ? 1 : 0;
+    if (varies(0) == varies(1) || !part.operand(bias).has_loads() || (part.op() == Op::Sub && bias == 0)) return part;
+    is_clear = is_clear & equal(part.operand(bias), constant(part.type(), 0));
+    return part.operand(1 - bias);
+  });
+  if (has_guard || bare.has_loads()) return std::nullopt;
+  return BareScore{bare, is_clear};
 }
 
 }  // namespace kiln

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "ptx/tiles.hpp"
+
+namespace kiln {
+
+// A piece is 16 bytes of a line of weights, and meets `runs` chunks of each row. Four lanes share a line.
+inline constexpr int kPiecesPerStep = 4;
+
+// Brings the rows of a product whose weights go straight to registers through shared memory, a step at a time.
+class StagedRows {
+ public:
+  struct Layout {
+    int rows;
+    int slices;  // of the depth, each with steps of its own
+    int runs;
+    int stages;
+
+    int chunks() const { return slices * runs * kPiecesPerStep; }  // of a row
+    int row_bytes() const { return chunks() * 16 | 64; }           // neighbouring rows fall on different banks
+    int stage_bytes() const { return rows * row_bytes(); }
+    int bytes() const { return stages * stage_bytes(); }
+  };
+  struct Depth {
+    ptx::Value first_piece;  // of the block
+    int steps;               // of each slice
+    int pieces;              // of a line; those beyond count as zeros
+  };
+  // Starts the first copies. All threads of the block take part, here and in `await`.
+  StagedRows(const Layout& layout, const Depth& depth, const ptx::Address& memory, int threads,
+             const std::function<ptx::Address(const ptx::Value& row)>& locate_row);
+
+  // For each step in turn.
+  void await(const ptx::Value& step);
+  // A lane's chunk of its row, in each tile of eight.
+  ptx::Values load(const ptx::Value& step, const ptx::Value& slice, int run) const;
+
+ private:
+  void copy(const ptx::Value& step);
+  ptx::Address stage_of(const ptx::Value& step) const;
+
+  Layout layout_;
+  Depth depth_;
+  ptx::Address memory_;
+  int rows_per_pass_;
+  ptx::Value own_row_;
+  ptx::Value own_piece_;  // in the first step
+  ptx::Value own_bytes_;  // into a stage
+  std::vector<ptx::Address> sources_;
+  ptx::ChunkCopies copies_;
+};
+
+}  // namespace kiln
