@@ -148,6 +148,7 @@ struct ThinConfig {
   int warps = 4;
   int stages = 0;  // of rows in shared memory; with none they come through L1
   int splits = 1;  // blocks along the depth
+  bool is_paired = false;
 };
 
 // A block of warpgroups that multiply and one warp that copies for them. The block may work through many tiles.

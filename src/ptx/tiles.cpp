@@ -1,7 +1,7 @@
 #include "ptx/tiles.hpp"
 
 #include <algorithm>
-#include <bit>
+#include <numeric>
 
 #include "base/format.hpp"
 
@@ -22,21 +22,18 @@ Values first_bytes(Values words, const Value& bytes) {
 
 }  // namespace
 
-SharedTile::SharedTile(int rows, int chunks_per_row)
-    : rows_(rows),
-      chunks_(chunks_per_row),
-      is_swizzled_(std::has_single_bit(static_cast<unsigned>(chunks_per_row)) ||
-                   chunks_per_row % kChunksPerBankRow == 0),
-      pitch_((is_swizzled_ ? chunks_per_row : chunks_per_row | 1) * kChunk) {}
+SharedTile::SharedTile(int rows, int chunks_per_row) : rows_(rows), chunks_(chunks_per_row) {}
 
 Address SharedTile::at(const Address& start, const Value& row, const Value& chunk, int more_rows,
                        int more_chunks) const {
-  if (!is_swizzled_) return start + (row * pitch_ + chunk * kChunk) + (more_rows * pitch_ + more_chunks * kChunk);
-  const int period = std::min(chunks_, kChunksPerBankRow);
+  const int pitch = chunks_ * kChunk;
+  // So many of any eight rows would share their banks.
+  const int period = std::gcd(chunks_, kChunksPerBankRow);
+  if (period == 1) return start + (row * pitch + chunk * kChunk) + (more_rows * pitch + more_chunks * kChunk);
   const Value near_row = row + more_rows % 8;
   const Value twist = near_row / (kChunksPerBankRow / period) % period;
-  const Value offset = (near_row * pitch_ + (chunk ^ twist) * kChunk) ^ (more_chunks % period * kChunk);
-  return start + offset + (more_rows / 8 * 8 * pitch_ + more_chunks / period * period * kChunk);
+  const Value offset = (near_row * pitch + (chunk ^ twist) * kChunk) ^ (more_chunks % period * kChunk);
+  return start + offset + (more_rows / 8 * 8 * pitch + more_chunks / period * period * kChunk);
 }
 
 void ChunkCopies::copy(const Address& to, const Address& from, const Value& wanted, const Value& inside, bool is_reread,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <vector>
 
 #include "ptx/memory.hpp"
@@ -14,7 +15,9 @@ class SharedTile {
 
   int rows() const { return rows_; }
   int chunks_per_row() const { return chunks_; }
-  int bytes() const { return rows_ * pitch_; }
+  int bytes() const { return rows_ * chunks_ * 16; }
+  // The threads that copy a row side by side, of which the last may have no chunk.
+  int threads_per_row() const { return static_cast<int>(std::bit_ceil(static_cast<unsigned>(chunks_))); }
 
   // The chunk at (row + more_rows, chunk + more_chunks), where chunk and more_chunks have no bit in common. Keeping the
   // constants apart lets accesses share their arithmetic.
@@ -23,8 +26,6 @@ class SharedTile {
  private:
   int rows_;
   int chunks_;
-  bool is_swizzled_;  // otherwise padded
-  int pitch_;
 };
 
 // Copies chunks from global to shared memory, asynchronously where the GPU can and through registers elsewhere.

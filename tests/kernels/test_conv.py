@@ -131,6 +131,8 @@ def test_a_nan_spreads_no_further_than_documented(op_type, weights):
         ("patch=16x16 filters=64 depth=64 patches=1", [2, 64, 37, 21], [64, 64, 3, 3], {"pads": [1, 1, 1, 1]}),
         ("patch=8x16 filters=128 depth=32 patches=2", [1, 48, 18, 33], [160, 48, 3, 3], {"pads": [1, 1, 1, 1]}),
         ("patch=16x16 filters=128 patches=1", [1, 96, 16, 32], [128, 96, 2, 2], {"pads": [1, 0, 0, 1]}),
+        ("patch=16x16 filters=48 depth=96", [2, 48, 18, 33], [48, 48, 3, 3], {"pads": [1, 1, 1, 1]}),
+        ("filters=8 depth=96 patches=2", [1, 144, 9, 20], [5, 144, 2, 3], {"dilations": [1, 2]}),
         ("filters=8 depth=128", [3, 128, 20, 19], [3, 128, 3, 3], {}),
         ("filters=16 patches=2", [2, 64, 20, 40], [12, 64, 2, 3], {"pads": [0, 3, 2, 1], "dilations": [2, 3]}),
         ("filters=32", [1, 16, 9, 30], [40, 16, 5, 1], {"pads": [2, 0, 2, 0]}),

@@ -36,6 +36,11 @@ class Convolution:
         return conv(x, weights, pads=[1] * 4)
 
 
+class ConvolutionOf48(Convolution):
+    tactics = ("lines filters=48 depth=96",)
+    shapes = ([1, 48, 11, 19], [40, 48, 3, 3])
+
+
 def each_kernel(*cases):
     pairs = [pytest.param(case(), tactic, id=f"{case.__name__}-{tactic}") for case in cases for tactic in case.tactics]
     return pytest.mark.parametrize(("case", "tactic"), pairs)
@@ -78,7 +83,7 @@ def along_depth(case, side, factors):
     return factors.reshape(shape)
 
 
-@each_kernel(Product, Convolution)
+@each_kernel(Product, Convolution, ConvolutionOf48)
 @pytest.mark.parametrize("weight_power", [-40, 0, 40])
 def test_operands_of_any_scale_are_right_and_never_redone(tmp_path, case, tactic, weight_power):
     x, weights = operands(case)

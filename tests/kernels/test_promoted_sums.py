@@ -41,6 +41,11 @@ class Convolution:
         return np.einsum("nchwyx,fcyx->nfhw", np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3)), b)
 
 
+class ConvolutionOf48(Convolution):
+    tactics = ("lines filters=48 warps=2x2 depth=96",)
+    shapes = ([1, 48, 11, 19], [48, 48, 3, 3])
+
+
 class Attention:
     """Its operands are the keys and the values."""
 
@@ -62,7 +67,7 @@ def each_kernel(*cases):
     return pytest.mark.parametrize(("case", "tactic"), pairs)
 
 
-PRODUCTS = (Product, ShortProduct, Convolution)
+PRODUCTS = (Product, ShortProduct, Convolution, ConvolutionOf48)
 
 
 class Runner:

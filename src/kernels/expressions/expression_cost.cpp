@@ -49,7 +49,9 @@ void ExpressionCost::add_operation(const Expr& part) {
     const bool is_gathered = std::ranges::any_of(
         part.operands(), [&](const Expr& index) { return !index.is_dim() && index.uses_axis(lane_axis_); });
     const Dim offset = offset_of(context_.graph(), part);
-    return add_access(part.storage_type(), is_gathered ? offset + Dim::axis(lane_axis_, lanes_) * 2 : offset);
+    // Neighbours are taken to gather from near each other, as in a warp of an image.
+    const Dim own = Dim::axis(thread_axes_[0], extents_[thread_axes_[0]]) * lanes_ + Dim::axis(lane_axis_, lanes_);
+    return add_access(part.storage_type(), is_gathered ? offset + own * 2 : offset);
   }
   if (part.operands().empty()) return;
   const OpTraits& traits = traits_of(part.op());

@@ -27,7 +27,7 @@ Resources resources_of(const PatchTiling& tiling, const Product& product, const 
   const auto copies = [&](int rows) { return work_of_copies(rows, tiling.pixel_bytes()); };
   const int pixels = tiling.given_chunks > 0 ? 0 : tiling.pixels();  // to copy
   const Work patch = (tiling.is_narrowed ? narrowed(copies(pixels)) : copies(pixels)) +
-                     Work{.instructions = kPixelInstructions * pixels * tiling.chunks / ptx::kWarpSize};
+                     Work{.instructions = kPixelInstructions * pixels * tiling.pixel_threads() / ptx::kWarpSize};
   const int turns = tiling.turns();
   resources.blocks =
       context.count(kiln::product(patch_grid(product, tiling.height(), tiling.width(), tiling.filters())));
@@ -87,7 +87,11 @@ std::vector<Tactic> mma_patch_tactics(const StepContext& context) {
     config.computes_input = context.group().left.has_value();
     if (!context.group().producer.empty()) config.given_chunks = context.group().patch->pitch * 2 / kChunkBytes;
     const int64_t channel_bytes = product.window->channels.constant() * size_of(product.tile_type(sums));
-    for (const int chunks : {2, 4, 8}) {
+    // Pixels of 48 channels would otherwise have one step a turn.
+    const bool suits_six = channel_bytes % 64 != 0 && !config.computes_input && config.given_chunks == 0 &&
+                           !is_strip(*product.window) && !product.quantized;
+    for (const int chunks : {2, 4, 6, 8}) {
+      if (chunks == 6 && !suits_six) continue;
       for (const int patches : {1, 2}) {
         config.chunks = chunks;
         config.patches = patches;
@@ -104,7 +108,7 @@ std::vector<Tactic> mma_patch_tactics(const StepContext& context) {
   for (const Sums sums : product.ways_to_sum(context)) {
     std::vector<PatchConfig> configs(std::begin(kTilings), std::end(kTilings));
     // Promoted sums leave a warp registers for half as many filters.
-    if (sums == Sums::Promoted) configs.push_back({4, 4, 32, 2});
+    if (sums == Sums::Promoted) configs.insert(configs.end(), {{4, 4, 32, 2}, {4, 2, 24, 2}});
     for (PatchConfig config : configs) {
       add(config, sums);
       config.is_winograd = true;

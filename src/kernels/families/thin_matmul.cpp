@@ -414,7 +414,9 @@ ThinTiling for_full_teams(const ThinShape& shape, const StepContext& context) {
   if (!target.has_async_copy()) return with_slices({{kMostRowTiles, 2, 1, 1}}, shape, 1);
   ThinTiling tiling{{.row_tiles = 2 * kMostRowTiles, .line_tiles = 2, .slices = 1, .stages = 2}};
   const bool is_half_empty = shape.rows.range().max <= shape.experts * tiling.rows() * 3 / 8;
-  if (is_half_empty || tiling.shared_bytes(shape) > target.shared_bytes_per_block) tiling.row_tiles /= 2;
+  // Plain weights must be moved into the order of mma's operand, and the registers do not suffice for that.
+  if (is_half_empty || shape.runs == 1 || tiling.shared_bytes(shape) > target.shared_bytes_per_block)
+    tiling.row_tiles /= 2;
   return with_slices(tiling, shape, 1);
 }
 
@@ -453,7 +455,8 @@ std::vector<Tactic> thin_matmul_tactics(const StepContext& context) {
   const ThinShape shape(context);
   const auto row_tiles = static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(rows.max, kTileRows))));
   std::vector<Tactic> tactics;
-  const auto add = [&](const ThinTiling& form) {
+  const auto add = [&](ThinTiling form) {
+    form.is_paired = shape.products.size() > 1;
     for (int slices = 1; slices <= std::min(4, shape.steps / form.splits); slices *= 2) {
       const ThinTiling tiling = with_slices(form, shape, slices);
       const bool is_short_of_blocks = tiling.line_blocks(shape) * tiling.splits <= 2 * context.machine().processors;
@@ -488,8 +491,8 @@ void add_thin_alternative(StepContext& context) {
 }
 
 TacticName describe(const ThinConfig& config) {
-  return {format("thin rows={} lines={} slices={}{}", config.row_tiles * kTileRows, ThinTiling{config}.lines(),
-                 config.slices,
+  return {format("thin rows={} lines={} slices={}{}{}", config.row_tiles * kTileRows, ThinTiling{config}.lines(),
+                 config.slices, config.is_paired ? " paired" : "",
                  config.stages > 0 ? format(" staged warps={} split={}", config.warps, config.splits) : "")};
 }
 

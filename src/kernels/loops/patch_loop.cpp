@@ -68,7 +68,7 @@ PatchLoop::Pixel PatchLoop::locate(const ptx::Value& slice, const ptx::Value& pi
   const auto is_below = [&](const ptx::Value& position, const Dim& size) {
     return ptx::bitcast(position, ptx::Type::U32) < ptx::bitcast(frame_.size(size), ptx::Type::U32);
   };
-  const ptx::Value chunk = ptx::thread_index() % tiling_.chunks;
+  const ptx::Value chunk = ptx::thread_index() % tiling_.pixel_threads();
   const ptx::Value down = tiling_.is_strip ? pixel.assume_natural() : pixel.assume_natural() / line_.rows();
   const ptx::Value across = tiling_.is_strip ? ptx::Value(0) : (pixel - down * line_.rows()).assume_natural();
   const ptx::Value y = place_.top - frame_.size(window_.conv.pads[0]) + down;
@@ -85,13 +85,16 @@ void PatchLoop::copy_pixel(ptx::ChunkCopies& copies, const ptx::Value& slice, co
   const ptx::Address start =
       frame_.reads(StepContext::buffer_of(product_.left.value))
           .element(place_.image * frame_.size(window_.strides[0]), element_bytes)
-          .element(slice * tiling_.chunks + ptx::thread_index() % tiling_.chunks, copies.source_bytes());
+          .element(slice * tiling_.chunks + ptx::thread_index() % tiling_.pixel_threads(), copies.source_bytes());
   const Pixel place = locate(slice, pixel);
-  copies.copy(place.chunk, start.element(place.offset, element_bytes), wanted, place.is_inside);
+  const ptx::Value has_chunk =
+      tiling_.pixel_threads() == tiling_.chunks ? true : ptx::thread_index() % tiling_.pixel_threads() < tiling_.chunks;
+  copies.copy(place.chunk, start.element(place.offset, element_bytes), wanted & has_chunk, place.is_inside);
 }
 
 void PatchLoop::for_own_pixels(const std::function<void(const ptx::Value&)>& body) const {
-  ptx::for_range(ptx::thread_index() / tiling_.chunks, tiling_.pixels(), frame_.threads() / tiling_.chunks, body);
+  ptx::for_range(ptx::thread_index() / tiling_.pixel_threads(), tiling_.pixels(),
+                 frame_.threads() / tiling_.pixel_threads(), body);
 }
 
 void PatchLoop::copy_patch(const ptx::Value& slice) {
@@ -106,7 +109,7 @@ void PatchLoop::await_turn(const ptx::Value& turn) {
     ptx::if_then(turn % tiling_.taps_across == 0, [&] {
       const ptx::Value slice = turn / tiling_.taps_across;
       const ComputedPixels computed(frame_, product_, place_.image,
-                                    slice * tiling_.chunks + ptx::thread_index() % tiling_.chunks);
+                                    slice * tiling_.chunks + ptx::thread_index() % tiling_.pixel_threads());
       for_own_pixels([&](const ptx::Value& pixel) {
         const Pixel place = locate(slice, pixel);
         ptx::if_then(place.is_inside, [&] { computed.compute(place.chunk); });
@@ -218,8 +221,8 @@ void PatchLoop::run_through_registers(NarrowedSummation& narrowed) {
   const auto load_patch = [&](const ptx::Value& slice, const ptx::Value& first_pass, int passes,
                               const ptx::Value& wanted) {
     for (int pass = 0; pass < passes; ++pass) {
-      const ptx::Value pixel =
-          (first_pass + pass) * (frame_.threads() / tiling_.chunks) + ptx::thread_index() / tiling_.chunks;
+      const ptx::Value pixel = (first_pass + pass) * (frame_.threads() / tiling_.pixel_threads()) +
+                               ptx::thread_index() / tiling_.pixel_threads();
       copy_pixel(narrowed.left(), slice, pixel, wanted & (pixel < tiling_.pixels()));
     }
   };

@@ -34,7 +34,8 @@ struct PatchTiling : PatchConfig {
   int column_tiles() const { return columns / ptx::kMmaColumns; }
   int steps() const { return chunks / ptx::kChunksPerStep; }  // of a tap
   int turns() const { return slices * taps_across; }
-  int passes(int rows) const { return (rows * chunks + threads() - 1) / threads(); }  // for all threads to copy them
+  int pixel_threads() const { return ptx::SharedTile(1, chunks).threads_per_row(); }
+  int passes(int rows) const { return (rows * pixel_threads() + threads() - 1) / threads(); }  // to copy them
   int patch_passes_per_turn() const { return (passes(pixels()) + taps_across - 1) / taps_across; }
   int registers() const;  // an estimate
 

@@ -16,8 +16,8 @@ OperandLoader::OperandLoader(KernelWriter& kernel, const Product& product, Side 
       element_bytes_(side == Side::Right && product.right_codes
                          ? 1
                          : size_of(operand_.inverse_scales ? DType::F16 : product.type)),
-      own_row_(ptx::thread_index() / tile.chunks_per_row()),
-      own_chunk_(ptx::thread_index() % tile.chunks_per_row()) {
+      own_row_(ptx::thread_index() / tile.threads_per_row()),
+      own_chunk_(ptx::thread_index() % tile.threads_per_row()) {
   if (side == Side::Right && product.quantized && !product.right_codes) {
     expanding_.emplace(kernel, *product.quantized, tile,
                        ExpandingLoader::Place{product.columns, rows.first, rows.run, ptx::thread_index(), threads});
@@ -28,7 +28,9 @@ OperandLoader::OperandLoader(KernelWriter& kernel, const Product& product, Side 
     return;
   }
   const Dim& count = side == Side::Left ? product.rows : product.columns;
-  const int rows_per_pass = threads / tile.chunks_per_row();
+  const int rows_per_pass = threads / tile.threads_per_row();
+  const ptx::Value has_chunk =
+      tile.chunks_per_row() == tile.threads_per_row() ? true : own_chunk_ < tile.chunks_per_row();
   const bool is_whole = kernel.context().specialized() && count.is_multiple_of(tile.rows());
   const ptx::Value first = ptx::convert(rows.first, kernel.index_type()) +
                            ptx::convert(column_of_tile_row(own_row_, rows.run), kernel.index_type());
@@ -44,7 +46,7 @@ OperandLoader::OperandLoader(KernelWriter& kernel, const Product& product, Side 
     entry.tile_row = tile_row;
     entry.exists = is_whole ? ptx::Value(true) : first + further < kernel.size(count);
     const ptx::Value is_in_tile = tile_row + rows_per_pass <= tile.rows() ? true : own_row_ < tile.rows() - tile_row;
-    entry.is_copied = rows.is_padded ? is_in_tile : entry.exists & is_in_tile;
+    entry.is_copied = has_chunk & (rows.is_padded ? is_in_tile : entry.exists & is_in_tile);
     if (!rows.is_padded) entry.exists = true;
   }
 }
