@@ -54,7 +54,11 @@ def count(task: kiln.Task, variant: Variant, pipes: Collection[str], options: ar
     log = options.results / f"{task.name}.{variant.name}.ncu.log"
     order = {"model": task.model, "data": task.data, "options": variant.provider_options, "package": variant.package}
     order |= {"folder": options.results, "timeout_s": options.timeout}
-    command = [*_NCU.split(), "--metrics", ",".join(_METRICS[key] for key in sorted({"dram", "hmma", "hfma2", "passes", *pipes}))]
+    command = [
+        *_NCU.split(),
+        "--metrics",
+        ",".join(_METRICS[key] for key in sorted({"dram", "hmma", "hfma2", "passes", *pipes})),
+    ]
     command += [sys.executable, "-m", "bench.counters", json.dumps(order, default=os.path.abspath)]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | variant.environment, capture_output=True, text=True)
     log.write_text(done.stdout + done.stderr)

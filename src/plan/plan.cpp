@@ -30,6 +30,17 @@ std::string Step::tactic_with_bands() const {
   return bands.empty() ? tactic : format("{} wavefront bands={}", tactic, bands.size());
 }
 
+int Plan::carve_out_for(const Resources& resources, const Machine& machine) const {
+  if (carve_out_percent < 0 || resources.shared_bytes == 0 || resources.registers == 0) return carve_out_percent;
+  const auto resident_blocks = [&](int percent) {
+    Machine carved = machine;
+    carved.shared_bytes = machine.shared_bytes * percent / 100;
+    const int room = std::max(occupancy(resources.threads, resources.registers, resources.shared_bytes, carved), 1);
+    return std::min<double>(room * machine.processors, resources.blocks);
+  };
+  return resident_blocks(carve_out_percent) < resident_blocks(100) ? 100 : carve_out_percent;
+}
+
 std::vector<OrderedLaunch> Stage::launches_in_order() const {
   std::vector<OrderedLaunch> order;
   std::vector<std::pair<const Step*, const Band*>> run;

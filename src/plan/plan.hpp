@@ -9,7 +9,7 @@
 
 namespace kiln {
 
-// Some blocks of a step's first launch.
+// Some blocks of the launch that has a step's slabs.
 struct Band {
   int round;
   int64_t first_block;
@@ -68,6 +68,12 @@ struct Plan {
   std::vector<Stage> stages;
   // The plan indexes with 32 bits, and is valid only while each of these is below 2^31.
   std::vector<Dim> narrow_sizes;
+  // A kernel can start early on a processor only if it splits that one's memory as the kernel before it does. So all
+  // get this share of the shared memory, but for those that would have room for fewer blocks. -1 leaves it to the
+  // driver.
+  int carve_out_percent = -1;
+
+  int carve_out_for(const Resources& resources, const Machine& machine) const;
 };
 
 }  // namespace kiln

@@ -131,12 +131,21 @@ class PlanBuilder {
     }
   }
 
-  // A kernel can start early on a processor only if it splits that one's memory as the kernel before it does.
   void choose_carve_out() {
     const auto wish =
         std::ranges::find_if(plan_.kernels, [](const Kernel& each) { return each.carve_out_percent >= 0; });
-    const int percent = wish == plan_.kernels.end() ? 100 : wish->carve_out_percent;
-    for (Kernel& kernel : plan_.kernels) kernel.carve_out_percent = target_.dependent_launch ? percent : -1;
+    if (target_.dependent_launch) plan_.carve_out_percent = wish == plan_.kernels.end() ? 100 : wish->carve_out_percent;
+    for (Kernel& kernel : plan_.kernels) kernel.carve_out_percent = plan_.carve_out_percent;
+    for (const Stage& stage : plan_.stages) {
+      for (const Step& step : stage.steps) {
+        if (plan_.carve_out_for(step.resources, target_.machine) == plan_.carve_out_percent) continue;
+        // The resources describe only its main launch.
+        for (const Launch& launch : step.launches) {
+          Kernel& kernel = plan_.kernels[launch.kernel];
+          if (kernel.shared_bytes == step.resources.shared_bytes) kernel.carve_out_percent = 100;
+        }
+      }
+    }
   }
 
   void require_narrow(const Dim& size) {

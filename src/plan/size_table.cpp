@@ -40,7 +40,7 @@ class TableMaker {
     plan_.buffers.push_back({Buffer::Kind::Scratch, 0, 8 * std::ssize(values_)});
     Step first{{}, "the table of sizes"};
     write_table(table_, values_, target_, [&](Kernel kernel, Launch launch) {
-      kernel.carve_out_percent = plan_.kernels.front().carve_out_percent;
+      kernel.carve_out_percent = plan_.carve_out_percent;
       launch.kernel = add_kernel(std::move(kernel));
       first.launches.push_back(std::move(launch));
     });

@@ -33,7 +33,7 @@ def test_tactics(tmp_path, rows, tactic):
 
 
 @pytest.mark.needs_sm(80)
-@pytest.mark.parametrize(("rows", "bits", "depth"), [(9, 4, 1056), (16, 4, 2080), (27, 8, 1001), (12, 16, 1000)])
+@pytest.mark.parametrize(("rows", "bits", "depth"), [(9, 4, 1056), (16, 4, 2080), (27, 8, 1001)])
 @pytest.mark.parametrize(
     "tactic",
     [

@@ -24,8 +24,6 @@ using ptx::Values;
 using Sources = ExpressionWriter::Sources;
 
 constexpr int kTileColumns = 16;
-constexpr int kCarveOutPercent = 40;  // the loads on their way need the rest as L1
-constexpr int kPiecesPerStep = 4;     // one for each lane that shares a column
 constexpr int kStepBytes = kPiecesPerStep * kChunkBytes;
 constexpr int kRun = WeightReader::kRun;
 
@@ -111,7 +109,7 @@ class StreamMatMul {
     ptx::if_then(ptx::thread_index() < shape_.rows * block_columns(), [&] { write_outputs(); });
     const int blocks = occupancy(tiling_.threads(), tiling_.registers(shape_), 0, frame_.context().machine());
     frame_.finish("stream_matmul", {ceil_div(shape_.columns, block_columns()), 1, 1},
-                  {std::clamp(blocks, 1, 4), kCarveOutPercent});
+                  {std::clamp(blocks, 1, 4), WeightReader::kCarveOutPercent});
   }
 
  private:

@@ -130,8 +130,9 @@ class ThinKernel {
       sum_across_blocks(frame_, sums_, ptx::block_index() * tiling_.owners() + warp_.owner,
                         product(grid) * tiling_.owners(), split_, tiling_.splits, [&] { write(); });
     });
-    frame_.finish(shape_.routed ? "routed_matmul" : "thin_matmul", {product(grid) * condition, tiling_.splits, 1},
-                  {blocks_});
+    frame_.finish(
+        shape_.routed ? "routed_matmul" : "thin_matmul", {product(grid) * condition, tiling_.splits, 1},
+        {blocks_, shape_.runs > 1 && tiling_.row_tiles < kMostRowTiles ? WeightReader::kCarveOutPercent : -1});
   }
 
  private:
@@ -467,7 +468,8 @@ std::vector<Tactic> thin_matmul_tactics(const StepContext& context) {
   };
   for (const int line_tiles : {1, 2}) {
     add({{row_tiles, line_tiles}});
-    if (!context.target().has_async_copy()) continue;
+    // For plain weights, the lanes of a line read their chunks from L1 side by side.
+    if (!context.target().has_async_copy() || shape.runs == 1) continue;
     for (const int warps : {4, 8}) {
       for (const int splits : {1, 2, 3, 4})
         add({{.row_tiles = row_tiles, .line_tiles = line_tiles, .warps = warps, .stages = 3, .splits = splits}});

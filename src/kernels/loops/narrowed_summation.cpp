@@ -24,40 +24,46 @@ void NarrowedSummation::end(const ptx::Address& scratch) { peak_.set(block_maxim
 void NarrowedSummation::finish(const Place& place, const ptx::Body& redo) {
   const ptx::Value least = peak_.get() * (0x1p-18F * std::sqrt(static_cast<float>(products_[0].depth.constant())));
   const ptx::Variable is_scaled(true);
-  summation_.redo_if(frame_, summation_.has_result_below(least), [&] {
+  summation_.redo_if(frame_, summation_.has_result_below(least, column_scales(place)), [&] {
     is_scaled.set(false);
     redo();
   });
-  ptx::if_then(is_scaled.get(), [&] { unscale(place); });
+  ptx::if_then(is_scaled.get(), [&] {
+    const ptx::Values of_columns = column_scales(place);
+    for (int row = 0; row < 2 * sums_.row_tiles(); ++row) {
+      const ptx::Value of_row = row_scale(place, row);
+      for (int column = 0; column < std::ssize(of_columns); ++column)
+        sums_.at(row, column).set(sums_.at(row, column).get() * of_row * of_columns[column]);
+    }
+  });
 }
 
-ptx::Value NarrowedSummation::inverse_scale(const Product::Operand& operand, const Dim& count, const ptx::Value& batch,
-                                            const ptx::Value& number) {
+// Zero beyond the last.
+ptx::Value NarrowedSummation::load_scale(const Product::Operand& operand, const Dim& count, const ptx::Value& batch,
+                                         const ptx::Value& first, const ptx::Value& further) {
   const auto index = [&](const ptx::Value& value) { return ptx::convert(value, frame_.index_type()); };
-  const ptx::Value held = index(batch) * frame_.size(count) + ptx::min(index(number), frame_.size(count) - 1);
-  return ptx::load(frame_.reads(operand.inverse_scales.value()).element(held, size_of(DType::F32)), DType::F32);
+  const ptx::Value number = index(first) + index(further);
+  const ptx::Address scales = frame_.reads(operand.inverse_scales.value());
+  return ptx::load(scales.element(index(batch) * frame_.size(count) + number, size_of(DType::F32)), DType::F32,
+                   number < frame_.size(count));
 }
 
-void NarrowedSummation::unscale(const Place& place) {
-  const auto index = [&](const ptx::Value& value) { return ptx::convert(value, frame_.index_type()); };
-  const Product& first = products_[0];
-  ptx::Values of_rows;
-  for (int row = 0; row < 2 * sums_.row_tiles(); ++row) {
-    of_rows.push_back(first.left.inverse_scales
-                          ? inverse_scale(first.left, first.rows, place.batch,
-                                          index(place.row) + index(ptx::Accumulators::row_of(row)))
-                          : left_.inverse_scale());
+ptx::Value NarrowedSummation::row_scale(const Place& place, int own_row) {
+  const Product& product = products_[0];
+  if (!product.left.inverse_scales) return left_.inverse_scale();
+  return load_scale(product.left, product.rows, place.batch, place.row, ptx::Accumulators::row_of(own_row));
+}
+
+ptx::Values NarrowedSummation::column_scales(const Place& place) {
+  const ptx::Value first = column_of_tile_row(ptx::Accumulators::first_column(), place.run);
+  ptx::Values scales;
+  for (const Product& product : products_) {
+    for (int own = 0; own < 2 * sums_.column_tiles() / std::ssize(products_); ++own) {
+      const ptx::Value further = first + column_of_tile_row(ptx::Accumulators::further_column(own), place.run);
+      scales.push_back(load_scale(product.right, product.columns, place.batch, place.column, further));
+    }
   }
-  const int own_columns = 2 * sums_.column_tiles() / static_cast<int>(products_.size());
-  const ptx::Value lane_column =
-      index(place.column) + index(column_of_tile_row(ptx::Accumulators::first_column(), place.run));
-  for (int column = 0; column < 2 * sums_.column_tiles(); ++column) {
-    const ptx::Value further = column_of_tile_row(ptx::Accumulators::further_column(column % own_columns), place.run);
-    const ptx::Value of_column =
-        inverse_scale(products_[column / own_columns].right, first.columns, place.batch, lane_column + index(further));
-    for (int row = 0; row < 2 * sums_.row_tiles(); ++row)
-      sums_.at(row, column).set(sums_.at(row, column).get() * of_rows[row] * of_column);
-  }
+  return scales;
 }
 
 Work NarrowedSummation::work_to_finish(int row_tiles, int column_tiles, int warps) {

@@ -37,9 +37,11 @@ class NarrowedSummation {
   static Work work_to_finish(int row_tiles, int column_tiles, int warps);
 
  private:
-  ptx::Value inverse_scale(const Product::Operand& operand, const Dim& count, const ptx::Value& batch,
-                           const ptx::Value& number);
-  void unscale(const Place& place);
+  // These give what undoes the scaling.
+  ptx::Value load_scale(const Product::Operand& operand, const Dim& count, const ptx::Value& batch,
+                        const ptx::Value& first, const ptx::Value& further);
+  ptx::Value row_scale(const Place& place, int own_row);
+  ptx::Values column_scales(const Place& place);
 
   Frame& frame_;
   std::span<const Product> products_;

@@ -33,6 +33,13 @@ ptx::Value any_of(const ptx::Value& holds, unsigned lanes, const ptx::Value& shi
          0;
 }
 
+// The full checks take three times as long, so a warp makes them only if a lane cannot tell from its own sums.
+ptx::Value in_doubt(const ptx::Value& is_sound, const std::function<ptx::Value()>& is_spoilt) {
+  const ptx::Variable verdict(false);
+  ptx::if_then(ptx::ballot(~is_sound) != 0, [&] { verdict.set(is_spoilt()); });
+  return verdict.get();
+}
+
 void report_redo(Frame& frame) {
   constexpr int kSamples = KernelReports::kSampledBlocks;
   const auto wide = [](const ptx::Value& number) { return ptx::convert(number, ptx::Type::I64); };
@@ -55,7 +62,7 @@ Summation::Summation(const ptx::Accumulators& sums, Sums kind, DType type, bool 
   if (kind == Sums::Half) add_zeros(half_sums_, 2 * sums.row_tiles() * sums.column_tiles());
   if (kind != Sums::Promoted) return;
   add_zeros(row_bits_, 2 * sums.row_tiles());
-  loaded_columns_.emplace(ptx::Value::integer(ptx::Type::U32, 0));
+  add_zeros(column_bits_, sums.column_tiles());
   if (!is_rescaled) add_zeros(slice_peaks_, sums.column_tiles());
 }
 
@@ -73,13 +80,14 @@ void Summation::note_operands(std::span<const ptx::Value> left, std::span<const 
     const size_t word = row / 2 * 4 + row % 2;
     row_bits_[row].set(row_bits_[row].get() | left[word] | left[word + 2]);
   }
-  ptx::Value loaded = loaded_columns_->get();
-  for (int tile = 0; tile < sums_.column_tiles(); ++tile)
-    loaded = ptx::select(has_bits(right[2 * tile] | right[2 * tile + 1]), loaded | (1U << tile), loaded);
-  loaded_columns_->set(loaded);
+  for (size_t tile = 0; tile < column_bits_.size(); ++tile)
+    column_bits_[tile].set(column_bits_[tile].get() | right[2 * tile] | right[2 * tile + 1]);
 }
 
-void Summation::keep_last_slice() { add_zeros(last_slice_, 2 * sums_.row_tiles() * sums_.column_tiles()); }
+void Summation::keep_last_slice() {
+  add_zeros(last_slice_, 2 * sums_.row_tiles() * sums_.column_tiles());
+  column_bits_.clear();
+}
 
 void Summation::add_slice(Values slice) {
   slice_ = std::move(slice);
@@ -109,8 +117,7 @@ ptx::Value Summation::is_row_loaded(int row) const {
 
 // Four neighbouring lanes load a column, and every fourth lane has its sums.
 ptx::Value Summation::is_column_loaded(int column) const {
-  return any_of((loaded_columns_->get() & (1U << column / 2)) != 0, 0xf,
-                4 * (ptx::Accumulators::first_column() + column % 2));
+  return any_of(has_bits(column_bits_[column / 2].get()), 0xf, 4 * (ptx::Accumulators::first_column() + column % 2));
 }
 
 ptx::Value Summation::loaded_rows() const {
@@ -145,7 +152,8 @@ ptx::Value Summation::has_small_line(const ptx::Value& least, const Values& row_
     has_left = has_left | is_loaded;
   }
   ptx::Value has_small_column = false;
-  const ptx::Value has_right = loaded_columns_->get() != 0;
+  ptx::Value has_right = false;
+  for (const ptx::Variable& bits : column_bits_) has_right = has_right | has_bits(bits.get());
   for (int column = 0; column < 2 * sums_.column_tiles(); ++column) {
     ptx::Value peak = slice_peaks_.empty() ? ptx::Value(0.0F) : slice_peak(column);
     for (int row = 0; row < 2 * sums_.row_tiles(); ++row) peak = ptx::max(size_at(row, column), peak);
@@ -154,11 +162,10 @@ ptx::Value Summation::has_small_line(const ptx::Value& least, const Values& row_
   return (has_small_row & (ptx::ballot(has_right) != 0)) | (has_small_column & (ptx::ballot(has_left) != 0));
 }
 
-ptx::Value Summation::has_result_below(const ptx::Value& least) const {
+ptx::Value Summation::has_result_below(const ptx::Value& least, const Values& column_scales) const {
   const Values last = ptx::unpack(ptx::get_all(last_slice_), DType::F16, static_cast<int>(sums_.all().size()));
   Values excuses;  // a line of zeros has exact results
-  for (int column = 0; column < 2 * sums_.column_tiles(); ++column)
-    excuses.push_back(ptx::select(is_column_loaded(column), 0.0F, kInfinity));
+  for (const ptx::Value& scale : column_scales) excuses.push_back(ptx::select(scale == 0.0F, kInfinity, 0.0F));
   ptx::Value is_below = false;
   for (int row = 0; row < 2 * sums_.row_tiles(); ++row) {
     Values sizes;
@@ -183,9 +190,39 @@ ptx::Value Summation::has_overflowed_or_cancelled() const {
   return ~(total < kInfinity) | (has_cancelled & (loaded_rows() >= kLeastLines));
 }
 
+// Whether the lane's own sums show that none of its columns is small, has cancelled or has overflowed.
+ptx::Value Summation::has_sound_columns(const ptx::Value& least) const {
+  ptx::Value is_sound = true;
+  Values peaks;
+  for (int column = 0; column < 2 * sums_.column_tiles(); ++column) {
+    Values sizes;
+    for (int row = 0; row < 2 * sums_.row_tiles(); ++row) sizes.push_back(ptx::abs(sums_.at(row, column).get()));
+    peaks.push_back(ptx::fold(sizes, ptx::max_or_nan));
+    is_sound = is_sound & (peaks.back() >= least);
+    if (!slice_peaks_.empty()) is_sound = is_sound & (peaks.back() * kMostCancelling >= slice_peak(column));
+  }
+  return is_sound & (ptx::fold(peaks, ptx::max) < kInfinity);
+}
+
+ptx::Value Summation::has_sound_rows(const ptx::Value& least) const {
+  constexpr int kSampledColumns = 4;
+  ptx::Value is_sound = true;
+  for (int row = 0; row < 2 * sums_.row_tiles(); ++row) {
+    Values sizes;
+    for (int column = 0; column < std::min(2 * sums_.column_tiles(), kSampledColumns); ++column)
+      sizes.push_back(ptx::abs(sums_.at(row, column).get()));
+    is_sound = is_sound & (ptx::fold(sizes, ptx::max) >= least);
+  }
+  return is_sound;
+}
+
 void Summation::redo_if(Frame& frame, const ptx::Value& has_underflowed, const ptx::Body& redo) {
+  redo_where(frame, has_underflowed | has_overflowed_or_cancelled(), redo);
+}
+
+void Summation::redo_where(Frame& frame, const ptx::Value& is_spoilt, const ptx::Body& redo) {
   kind_ = Sums::Wide;
-  ptx::if_then(ptx::sync_block_any(has_underflowed | has_overflowed_or_cancelled()), [&] {
+  ptx::if_then(ptx::sync_block_any(is_spoilt), [&] {
     report_redo(frame);
     for (const ptx::Variable& sum : sums_.all()) sum.set(0.0F);
     redo();
@@ -199,7 +236,8 @@ void Summation::finish(Frame& frame, const ptx::Value& steps, const ptx::Body& r
   // Underflow costs each step up to half of the least subnormal, which is lost in fp16's own rounding unless a whole
   // row or column of the warp's sums is small.
   const ptx::Value least = ptx::sqrt(ptx::convert(steps, ptx::Type::F32), ptx::Accuracy::Half) * kLeastNormalHalf;
-  redo_if(frame, has_small_line(least), redo);
+  const auto check = [&] { return has_small_line(least) | has_overflowed_or_cancelled(); };
+  redo_where(frame, in_doubt(has_sound_columns(least) & has_sound_rows(least), check), redo);
 }
 
 int Summation::registers(Sums kind, int row_tiles, int column_tiles) {
@@ -212,12 +250,12 @@ Work Summation::work_of_steps(Sums kind, int steps, int row_tiles, int column_ti
   if (kind != Sums::Promoted) return {};
   const int slices = (steps + kSliceSteps - 1) / kSliceSteps;
   return {.instructions =
-              kInstructionsToPromote * slices * row_tiles * column_tiles + steps * 2 * (row_tiles + column_tiles)};
+              kInstructionsToPromote * slices * row_tiles * column_tiles + steps * (2 * row_tiles + column_tiles)};
 }
 
 Work Summation::work_to_finish(Sums kind, int row_tiles, int column_tiles) {
-  constexpr double kInstructionsPerTile = 12;
-  constexpr double kInstructionsPerLine = 8;
+  constexpr double kInstructionsPerTile = 4;
+  constexpr double kInstructionsPerLine = 5;
   if (kind != Sums::Promoted) return {};
   return {.instructions =
               kInstructionsPerTile * row_tiles * column_tiles + kInstructionsPerLine * 2 * (row_tiles + column_tiles)};

@@ -30,8 +30,8 @@ class Summation {
 
   // For operands that were narrowed, whose results must all keep their digits. Called before the first step.
   void keep_last_slice();
-  // A result that is small by chance rarely has a small last slice too.
-  ptx::Value has_result_below(const ptx::Value& least) const;
+  // A result that is small by chance rarely has a small last slice too. The scale of a column of zeros is zero.
+  ptx::Value has_result_below(const ptx::Value& least, const ptx::Values& column_scales) const;
   // Whether all the warp's sums of a row or of a column are below `least`, after multiplying each row by its factor.
   ptx::Value has_small_line(const ptx::Value& least, const ptx::Values& row_factors = {}) const;
   // As `finish`, given the thread's verdict on underflow.
@@ -49,6 +49,9 @@ class Summation {
   ptx::Value column_peak(int column) const;
   ptx::Value slice_peak(int column) const;
   ptx::Value has_overflowed_or_cancelled() const;
+  ptx::Value has_sound_columns(const ptx::Value& least) const;
+  ptx::Value has_sound_rows(const ptx::Value& least) const;
+  void redo_where(Frame& frame, const ptx::Value& is_spoilt, const ptx::Body& redo);
 
   const ptx::Accumulators& sums_;
   Sums kind_;
@@ -58,8 +61,8 @@ class Summation {
   int slice_steps_ = 0;
   // All bits of the lane's elements of each row. They tell a zero from a sum that underflowed.
   std::vector<ptx::Variable> row_bits_;
-  std::optional<ptx::Variable> loaded_columns_;  // likewise, with one bit for each tile
-  std::vector<ptx::Variable> slice_peaks_;       // the largest slice of each of the lane's columns, in pairs
+  std::vector<ptx::Variable> column_bits_;  // likewise, of its column in each tile
+  std::vector<ptx::Variable> slice_peaks_;  // the largest slice of each of the lane's columns, in pairs
   std::vector<ptx::Variable> last_slice_;
 };
 

@@ -52,11 +52,12 @@ Product::Operand narrow(StepContext& context, const Product& product, const Prod
                 from.element(thread, copies.source_bytes()) + first * copies.source_bytes(),
                 exists & (thread < team.chunks - first), true, false, kChunkBytes);
   }
-  copies.fit_scale(team.warps == 1 ? ptx::reduce_lanes(copies.loaded_peak(), ptx::max)
-                                   : block_maximum(frame, frame.allocate(team.warps * 4), copies.loaded_peak()));
+  const ptx::Value peak = team.warps == 1 ? ptx::reduce_lanes(copies.loaded_peak(), ptx::max)
+                                          : block_maximum(frame, frame.allocate(team.warps * 4), copies.loaded_peak());
+  copies.fit_scale(peak);
   copies.store();
-  ptx::store(frame.writes(inverse_scales).element(number, size_of(DType::F32)), DType::F32, copies.inverse_scale(),
-             exists & (thread == 0));
+  ptx::store(frame.writes(inverse_scales).element(number, size_of(DType::F32)), DType::F32,
+             ptx::select(peak == 0.0F, 0.0F, copies.inverse_scale()), exists & (thread == 0));
   frame.finish("narrow_rows", {ceil_div(rows, team.rows_in_block()), 1, 1});
 
   const Index axes = axes_of(context.group().extents);

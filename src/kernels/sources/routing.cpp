@@ -41,8 +41,8 @@ ptx::Value expert_of(KernelWriter& kernel, const ptx::Value& row) {
 
 // A block for each expert.
 Grouping group_rows(StepContext& context, int team_rows, const Dim& condition) {
-  constexpr int kThreads = 256;
   const Dim& all_rows = context.group().extents[kRowAxis];
+  const int threads = context.count(all_rows) > 1024 ? 1024 : 256;
   const Grouping grouping{
       context.add_scratch(condition * all_rows * 4),
       context.add_scratch(condition * Grouping::team_count(all_rows, team_rows, experts_of(context)) *
@@ -52,7 +52,7 @@ Grouping group_rows(StepContext& context, int team_rows, const Dim& condition) {
   ptx::wait_for_previous_kernel();
   const ptx::Value expert = ptx::block_index();
   const auto for_each_row = [&](const std::function<void(const ptx::Value& row, const ptx::Value& chosen)>& body) {
-    ptx::for_range(ptx::thread_index(), kernel.size(all_rows, ptx::Type::I32), kThreads,
+    ptx::for_range(ptx::thread_index(), kernel.size(all_rows, ptx::Type::I32), threads,
                    [&](const ptx::Value& row) { body(row, expert_of(kernel, row)); });
   };
   const ptx::Variable earlier(0);
@@ -61,10 +61,10 @@ Grouping group_rows(StepContext& context, int team_rows, const Dim& condition) {
     earlier.set(earlier.get() + ptx::select(chosen < expert, 1, 0));
     own.set(own.get() + ptx::select(chosen == expert, 1, 0));
   });
-  const auto scan = [](const ptx::Value& count) {
+  const auto scan = [&](const ptx::Value& count) {
     return ptx::scan_threads(
         count, [](const ptx::Value& a, const ptx::Value& b) { return a + b; }, ptx::Value::integer(ptx::Type::I32, 0),
-        1, kThreads, ptx::shared_memory());
+        1, threads, ptx::shared_memory());
   };
   const ptx::Value first = scan(earlier.get()).total.assume_natural();
   const ptx::Prefix rows = scan(own.get());
@@ -75,12 +75,12 @@ Grouping group_rows(StepContext& context, int team_rows, const Dim& condition) {
   });
   const ptx::Value first_team = first / team_rows;
   const ptx::Value teams = (first + rows.total).assume_natural() / team_rows - first_team + 1;
-  ptx::for_range(ptx::thread_index(), teams, kThreads, [&](const ptx::Value& team) {
+  ptx::for_range(ptx::thread_index(), teams, threads, [&](const ptx::Value& team) {
     const ptx::Value count = ptx::min(rows.total - team * team_rows, team_rows);
     ptx::store_vector(kernel.writes(grouping.teams).element(first_team + expert + team, Grouping::kFields * 4),
                       DType::I32, ptx::Values{expert, first + team * team_rows, count, count});
   });
-  kernel.launch("group_rows", {{condition * experts_of(context), 1, 1}, kThreads, 8 * kThreads});
+  kernel.launch("group_rows", {{condition * experts_of(context), 1, 1}, threads, 8 * threads});
   return grouping;
 }
 

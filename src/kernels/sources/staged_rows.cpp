@@ -6,7 +6,6 @@
 
 namespace kiln {
 
-// The four lanes of a line find their chunks of a run side by side.
 StagedRows::StagedRows(const Layout& layout, const Depth& depth, const ptx::Address& memory, int threads,
                        const std::function<ptx::Address(const ptx::Value&)>& locate_row)
     : layout_(layout),
@@ -18,10 +17,18 @@ StagedRows::StagedRows(const Layout& layout, const Depth& depth, const ptx::Addr
   const ptx::Value piece = ptx::thread_index() / layout.runs % kPiecesPerStep;
   const ptx::Value slice = ptx::thread_index() / (layout.runs * kPiecesPerStep) % layout.slices;
   own_piece_ = depth.first_piece + slice * (depth.steps * kPiecesPerStep) + piece;
-  own_bytes_ = own_row_ * layout.row_bytes() + ((slice * layout.runs + run) * kPiecesPerStep + piece) * kChunkBytes;
+  own_bytes_ = bytes_to(own_row_, slice, piece, run);
   for (int further = 0; further < layout.rows; further += rows_per_pass_)
     sources_.push_back(locate_row(own_row_ + further).element(own_piece_ * layout.runs + run, kChunkBytes));
   for (int step = 0; step + 1 < layout.stages; ++step) copy(step);
+}
+
+// Eight lanes read one run of four pieces in two rows, which this spreads over all banks. A chunk stays in its 128
+// bytes, since copies that scatter further are served one by one.
+ptx::Value StagedRows::bytes_to(const ptx::Value& row, const ptx::Value& slice, const ptx::Value& piece,
+                                const ptx::Value& run) const {
+  const ptx::Value twist = (row % 2 * kPiecesPerStep + piece) * layout_.runs / 8;
+  return row * layout_.row_bytes() + ((slice * kPiecesPerStep + piece) * layout_.runs + (run ^ twist)) * kChunkBytes;
 }
 
 ptx::Address StagedRows::stage_of(const ptx::Value& step) const {
@@ -47,12 +54,10 @@ void StagedRows::await(const ptx::Value& step) {
 
 ptx::Values StagedRows::load(const ptx::Value& step, const ptx::Value& slice, int run) const {
   const ptx::Address own =
-      stage_of(step) + (ptx::Accumulators::row_of(0) * layout_.row_bytes() +
-                        (slice * (layout_.runs * kPiecesPerStep) + ptx::lane_index() % kPiecesPerStep) * kChunkBytes);
+      stage_of(step) + bytes_to(ptx::Accumulators::row_of(0), slice, ptx::lane_index() % kPiecesPerStep, run);
   ptx::Values words;
   for (int row = 0; row < layout_.rows; row += ptx::kMmaColumns) {
-    const ptx::Values chunk =
-        ptx::load_words(own + (row * layout_.row_bytes() + run * kPiecesPerStep * kChunkBytes), kChunkBytes);
+    const ptx::Values chunk = ptx::load_words(own + row * layout_.row_bytes(), kChunkBytes);
     words.insert(words.end(), chunk.begin(), chunk.end());
   }
   return words;

@@ -3,12 +3,10 @@
 #include <functional>
 #include <vector>
 
+#include "kernels/sources/weight_reader.hpp"
 #include "ptx/tiles.hpp"
 
 namespace kiln {
-
-// A piece is 16 bytes of a line of weights, and meets `runs` chunks of each row. Four lanes share a line.
-inline constexpr int kPiecesPerStep = 4;
 
 // Brings the rows of a product whose weights go straight to registers through shared memory, a step at a time.
 class StagedRows {
@@ -16,11 +14,11 @@ class StagedRows {
   struct Layout {
     int rows;
     int slices;  // of the depth, each with steps of its own
-    int runs;
+    int runs;    // of a piece of weights
     int stages;
 
-    int chunks() const { return slices * runs * kPiecesPerStep; }  // of a row
-    int row_bytes() const { return chunks() * 16 | 64; }           // neighbouring rows fall on different banks
+    int chunks() const { return slices * runs * kPiecesPerStep; }           // of a row
+    int row_bytes() const { return chunks() * 16 | (runs == 1 ? 64 : 0); }  // which leaves no runs to swizzle
     int stage_bytes() const { return rows * row_bytes(); }
     int bytes() const { return stages * stage_bytes(); }
   };
@@ -39,6 +37,8 @@ class StagedRows {
   ptx::Values load(const ptx::Value& step, const ptx::Value& slice, int run) const;
 
  private:
+  ptx::Value bytes_to(const ptx::Value& row, const ptx::Value& slice, const ptx::Value& piece,
+                      const ptx::Value& run) const;
   void copy(const ptx::Value& step);
   ptx::Address stage_of(const ptx::Value& step) const;
 

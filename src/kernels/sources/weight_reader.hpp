@@ -8,11 +8,14 @@
 
 namespace kiln {
 
+inline constexpr int kPiecesPerStep = 4;  // of mma's left operand: one for each lane that shares a column
+
 // Reads a MatMul's weights, plain or quantised, into registers, a piece of a column at a time. A piece is some runs of
 // eight elements. Fetching and expanding are apart, so that many pieces can be on their way.
 class WeightReader {
  public:
   static constexpr int kRun = QuantizedWeights::kRun;
+  static constexpr int kCarveOutPercent = 40;  // of shared memory; the loads on their way need the rest as L1
 
   WeightReader(KernelWriter& kernel, const MatMul& matmul, const Dim& columns, int runs);
 

@@ -165,7 +165,7 @@ class Tuner::Search {
     throw_if_cancelled();
     Candidate candidate(step, generate(*step.problem, tactic, tuner_.planner_.target()));
     for (Kernel& kernel : candidate.plan.kernels)
-      kernel.carve_out_percent = task_.untuned.kernels.front().carve_out_percent;
+      kernel.carve_out_percent = task_.untuned.carve_out_for(tactic.resources, tuner_.planner_.target().machine);
     std::vector<KernelPtr> kernels = tuner_.kernels_.load(candidate.plan.kernels, 1);
     candidate.program = std::make_shared<Program>(std::move(candidate.plan), std::move(kernels));
     return candidate;
