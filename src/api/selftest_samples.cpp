@@ -25,11 +25,12 @@ void cached_attention(Sample& s) {
       {{"num_heads", int64_t{4}}, {"kv_num_heads", int64_t{2}}}, 3);
 }
 
-template <DType kCodes, int kRows = 24>
+template <DType kCodes, int kRows = 24, int kDepth = 128, int kColumns = 64>
 void quantized_product(Sample& s) {
-  const std::string weights = s.node("DequantizeLinear", {s.codes(kCodes, {128, 64}), s.weight({4, 64})},
-                                     {{"axis", int64_t{0}}, {"block_size", int64_t{32}}});
-  s.node("MatMul", {s.input({kRows, 128}), weights});
+  const std::string weights =
+      s.node("DequantizeLinear", {s.codes(kCodes, {kDepth, kColumns}), s.weight({kDepth / 32, kColumns})},
+             {{"axis", int64_t{0}}, {"block_size", int64_t{32}}});
+  s.node("MatMul", {s.input({kRows, kDepth}), weights});
 }
 
 template <DType kCodes>
@@ -151,9 +152,11 @@ constexpr Check kChecks[] = {
     {"matmul split", DType::F16, product, "split=2"},
     {"matmul promoted", DType::F16, product, "promoted", Precision::Auto},
     {"matmul narrowed", DType::F32, product, "promoted", Precision::Auto},
+    {"matmul prescaled", DType::F32, product, "prescaled", Precision::Auto},
     {"matmul chain", DType::F16, perceptron, "chain"},
     {"matmul thin", DType::F16, [](Sample& s) { s.node("MatMul", {s.input({12, 512}), s.weight({512, 512})}); },
      "thin"},
+    {"matmul thin, staged", DType::F16, quantized_product<DType::I4, 12, 512, 512>, "staged split=2"},
     {"matmul wgmma", DType::F16, product, "wgmma"},
     {"matmul int4 weights", DType::F16, quantized_product<DType::I4>},
     {"matmul int4 weights, int8 rows", DType::F16, quantized_product<DType::I4, 40>, "int8", Precision::Int8},
