@@ -65,6 +65,17 @@ def test_a_convolution_pools_its_channels(tmp_path, tactic, shape, pool):
     assert has_totals(used)
 
 
+@pytest.mark.parametrize("tactic", ["", "totals"])
+def test_a_stencil_whose_only_reader_is_a_pool(tmp_path, tactic):
+    def block(g):
+        return g.GlobalAveragePool(
+            g.Relu(g.Conv(image(g, 1, 28, 28, 96), g.weights(96, 1, 3, 3), pads=[1] * 4, group=96))
+        )
+
+    used = check_block(tmp_path, block, tactic=tactic)
+    assert has_totals(used) or not tactic
+
+
 @pytest.mark.parametrize("outlier", [None, (0, 0), (255, 263)])
 def test_a_large_norm_takes_its_statistics_from_the_producer(tmp_path, outlier):
     block = normed_convolution((1, 256, 264, 8), 32, size=1)

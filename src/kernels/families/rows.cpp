@@ -64,7 +64,7 @@ Work stencil_work(const StepContext& context, const Group& strips, int lanes) {
   const ExpressionCost cost(context, tiling.extents(), {0, 1}, terms, stores);
   // A warp's threads are neighbours in a row of strips, though on average they lie a whole strip apart.
   Work work = cost.of_warp(1, 1);
-  const int warp_bytes = ptx::kWarpSize * lanes * size_of(context.graph()[strips.stores[0].value].type);
+  const int warp_bytes = ptx::kWarpSize * lanes * size_of(loads_in(terms[0])[0].storage_type());
   work.local_bytes *= std::max(warp_bytes / kLineBytes, 1);
   // Addresses differ by constants. A sum's addition joins its product, and a guard the load.
   work.instructions -= cost.address_instructions();
