@@ -68,6 +68,7 @@ std::optional<Outcome> run_check(const Check& check, const std::shared_ptr<GpuCo
   for (const Tensor& input : sample.inputs) inputs.push_back({input.type, input.shape, input.data.get(), true});
   options.precision = check.precision;
   options.tactic_filter = check.tactic;
+  if (check.disabled_tactic) options.disabled_tactics.emplace_back(check.disabled_tactic);
   options.tune = false;
 
   const ContextScope scope(*context);

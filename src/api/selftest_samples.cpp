@@ -61,6 +61,33 @@ void perceptron(Sample& s) {
   s.node("MatMul", {s.node("Relu", {s.node("MatMul", {s.input({40, 32}), s.weight({32, 96})})}), s.weight({96, 32})});
 }
 
+void gated_perceptron(Sample& s) {
+  const std::string x = s.input({40, 64});
+  s.node("Mul",
+         {s.node("Relu", {s.node("MatMul", {x, s.weight({64, 64})})}), s.node("MatMul", {x, s.weight({64, 64})})});
+}
+
+void normalized_product(Sample& s) {
+  s.node("LayerNormalization", {s.node("MatMul", {s.input({40, 64}), s.weight({64, 64})}), s.weight({64})});
+}
+
+// The int8 mode takes products that may have many rows, and attention with many keys.
+void rotated_product(Sample& s) {
+  const std::string x = s.input({8, 512});
+  s.model.inputs.back().shape->front() = -1;
+  s.node("MatMul", {x, s.weight({512, 512})});
+}
+
+void long_attention(Sample& s) {
+  const std::string queries = s.input({1, 1, 16, 32});
+  s.model.inputs.back().shape->at(2) = -1;
+  s.node("Attention", {queries, s.input({1, 1, 1024, 32}), s.input({1, 1, 1024, 32})});
+}
+
+void integer_convolution(Sample& s) {
+  s.node("ConvInteger", {s.input_codes(DType::I8, {1, 32, 8, 8}), s.codes(DType::I8, {32, 32, 3, 3})});
+}
+
 std::string image(Sample& s, int64_t height = 16) {
   return s.node("Transpose", {s.input({1, height, 12, 16})}, {{"perm", Sizes{0, 3, 1, 2}}});
 }
@@ -151,12 +178,15 @@ constexpr Check kChecks[] = {
     {"matmul mma", DType::F16, product, "mma"},
     {"matmul split", DType::F16, product, "split=2"},
     {"matmul promoted", DType::F16, product, "promoted", Precision::Auto},
-    {"matmul narrowed", DType::F32, product, "promoted", Precision::Auto},
+    {"matmul narrowed", DType::F32, product, "promoted", Precision::Auto, "prescaled"},
     {"matmul prescaled", DType::F32, product, "prescaled", Precision::Auto},
     {"matmul chain", DType::F16, perceptron, "chain"},
+    {"matmul paired", DType::F16, gated_perceptron, "paired"},
+    {"matmul statistics", DType::F16, normalized_product, "statistics"},
+    {"matmul rotated", DType::F16, rotated_product, "", Precision::Int8},
     {"matmul thin", DType::F16, [](Sample& s) { s.node("MatMul", {s.input({12, 512}), s.weight({512, 512})}); },
      "thin"},
-    {"matmul thin, staged", DType::F16, quantized_product<DType::I4, 12, 512, 512>, "staged split=2"},
+    {"matmul thin, staged", DType::F16, quantized_product<DType::I4, 12, 512, 512>, "staged"},
     {"matmul wgmma", DType::F16, product, "wgmma"},
     {"matmul int4 weights", DType::F16, quantized_product<DType::I4>},
     {"matmul int4 weights, int8 rows", DType::F16, quantized_product<DType::I4, 40>, "int8", Precision::Int8},
@@ -175,6 +205,9 @@ constexpr Check kChecks[] = {
     {"matmul fp32 in fp16", DType::F32, product, "", Precision::Fp16},
     {"matmul fp16 sums", DType::F16, product, "mma", Precision::Fp16Accumulate},
     {"conv mma", DType::F16, convolution, "mma"},
+    {"conv bf16", DType::BF16, convolution},
+    {"conv tf32", DType::F32, convolution, "", Precision::Tf32},
+    {"conv int8", DType::F32, integer_convolution},
     {"conv promoted", DType::F16, convolution, "promoted", Precision::Auto},
     {"conv lines", DType::F16, convolution, "lines"},
     {"conv narrowed", DType::F32, convolution, "promoted", Precision::Auto},
@@ -187,6 +220,9 @@ constexpr Check kChecks[] = {
     {"conv wgmma", DType::F16, convolution, "wgmma"},
     {"conv halo", DType::F16, convolution, "halo"},
     {"attention mma", DType::F16, attention, "mma"},
+    {"attention bf16", DType::BF16, attention},
+    {"attention tf32", DType::F32, attention, "", Precision::Tf32},
+    {"attention int8", DType::F16, long_attention, "", Precision::Int8},
     {"attention promoted", DType::F16, attention, "promoted", Precision::Auto},
     {"attention narrowed", DType::F32, attention, "promoted", Precision::Auto},
     {"attention skipping", DType::F16, causal_attention, "skipping"},

@@ -92,6 +92,7 @@ struct Check {
   void (*make)(Sample&);
   const char* tactic = "";  // a GPU that has no such tactic skips the check
   Precision precision = Precision::Strict;
+  const char* disabled_tactic = nullptr;
 };
 
 std::span<const Check> all_checks();
