@@ -14,9 +14,13 @@ int Job::fit(const Dim& size, int least, int most) const {
       std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(context.typical(size), least, most))));
 }
 
-Dim Job::parts_for(const Dim& pieces, double cycles) const {
+Dim Job::parts_for(const Dim& pieces, const Work& work, double rival_atomics) const {
   if (!context.target().has_watchdog) return 1;
-  const double per_part = kLongestLaunchMicroseconds / context.machine().microseconds(cycles) * processors();
+  const Machine& machine = context.machine();
+  // The whole GPU does one such atomic at a time.
+  const double cycles = work.instructions / machine.instructions + work.global_lines / machine.global_lines +
+                        rival_atomics * machine.latency.atomic * processors();
+  const double per_part = kLongestLaunchMicroseconds / machine.microseconds(cycles) * processors();
   return max(ceil_div(pieces, std::max(static_cast<int64_t>(per_part), int64_t{1})), 1);
 }
 

@@ -37,7 +37,8 @@ Machine fitted_processor() {
                       .copy = 500,
                       .tensor_copy = 750,
                       .fence = 4600,
-                      .cluster_barrier = 1900},
+                      .cluster_barrier = 1900,
+                      .atomic = 4},  // assumed; it only cuts scatters for the watchdog
           .overlap = {.pipes = 4.6, .asynchronous_pipes = 3.3, .waits = 1.4, .blocks = 2.6, .memory = 2.5},
           .dram_efficiency = 0.79,
           .cluster_share = 0.91,

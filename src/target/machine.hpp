@@ -58,6 +58,7 @@ struct Machine {
     double tensor_copy = 0;
     double fence = 0;
     double cluster_barrier = 0;
+    double atomic = 0;  // from one update of a word to the next
   };
   Latencies latency;
 

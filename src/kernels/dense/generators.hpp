@@ -22,8 +22,9 @@ struct Job {
 
   // The least power of two that holds a typical value of `size`, within limits that are powers of two.
   int fit(const Dim& size, int least, int most) const;
-  // For Geometry::parts, where a launch has so many `pieces` of work that each take a processor up to `cycles`.
-  Dim parts_for(const Dim& pieces, double cycles) const;
+  // For Geometry::parts, where a launch has so many `pieces` that each take up to this `work`, and make so many atomic
+  // updates of one word.
+  Dim parts_for(const Dim& pieces, const Work& work, double rival_atomics = 0) const;
   // Scratch of this many U64s, which a launch of its own clears.
   BufferId add_cleared_words(const Dim& count) const;
 };

@@ -157,12 +157,12 @@ class ScanKernel {
   }
 
   void launch(const char* name, const Dim& enabled) {
-    constexpr double kTileCycles = 2000;  // with a sector for each element, or sums in F64
+    const Work tile_work{.global_lines = 2.0 * s_.tile()};  // if each element has a line to itself
     const Dim blocks = s_.segments * s_.line_blocks * enabled;
     writer_.launch(name, {.grid = {blocks, 1, 1},
                           .threads = kThreads,
                           .shared_bytes = 8 * kThreads,
-                          .parts = job_.parts_for(blocks * floor_div(s_.segment_length, s_.tile()), kTileCycles)});
+                          .parts = job_.parts_for(blocks * floor_div(s_.segment_length, s_.tile()), tile_work)});
   }
 
   const Scan& scan_;

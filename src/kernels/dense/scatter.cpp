@@ -46,16 +46,15 @@ void combine_atomically(const ptx::Address& address, ReduceOp op, DType type, co
   ptx::if_else(abs(update) < 0x1p-100F, exchange, add);
 }
 
-// For a block, if all updates meet at one element. The whole GPU then does one atomic at a time.
-double worst_cycles(const Scatter& scatter, const Job& job) {
-  constexpr double kAtomicCycles = 4;
+// Of a block, if all updates meet at one element.
+double most_atomics(const Scatter& scatter, const Job& job) {
   constexpr double kRoundsOfExtreme = 16;  // each exchange leaves about half of its rivals with nothing to change
   const double processors = job.processors();
   const double resident_threads = processors * job.context.machine().warps * ptx::kWarpSize;
   const double attempts = scatter.op == ReduceOp::Product                              ? resident_threads / 2
                           : scatter.op == ReduceOp::Max || scatter.op == ReduceOp::Min ? kRoundsOfExtreme
                                                                                        : 1;
-  return kThreads * attempts * kAtomicCycles * processors;
+  return kThreads * attempts;
 }
 
 void apply_updates(const Scatter& scatter, const Job& job) {
@@ -79,7 +78,7 @@ void apply_updates(const Scatter& scatter, const Job& job) {
   const Dim blocks = ceil_div(product(shape), kThreads);
   writer.launch(
       "scatter",
-      {.grid = {blocks, 1, 1}, .threads = kThreads, .parts = job.parts_for(blocks, worst_cycles(scatter, job))});
+      {.grid = {blocks, 1, 1}, .threads = kThreads, .parts = job.parts_for(blocks, {}, most_atomics(scatter, job))});
 }
 
 }  // namespace

@@ -15,8 +15,8 @@ constexpr int kItems = 8;
 constexpr int kTile = kItems * kThreads;
 constexpr int kChunk = kTile / 2;  // what a block reads before it looks whether its tile is filling up
 constexpr int kWays = 4;
-constexpr double kTileCycles = 16.0 * kTile;  // to sort one with 64-bit keys, or to merge as many entries
-constexpr int64_t kMostTilesInSpan = 1024;    // so that one block is far from the watchdog's limit
+constexpr Work kTileWork{.instructions = 64.0 * kTile};  // to sort one with 64-bit keys, or to merge as many entries
+constexpr int64_t kMostTilesInSpan = 1024;               // so that one block is far from the watchdog's limit
 
 struct Problem {
   const Job& job;
@@ -128,7 +128,7 @@ void sort_short_rows(const Problem& p, int longest, const Dim& enabled) {
                 {.grid = {blocks, 1, 1},
                  .threads = kThreads,
                  .shared_bytes = row_threads > ptx::kWarpSize ? EntryArray::bytes_for(p.key_type, kTile) : 0,
-                 .parts = p.job.parts_for(blocks, kTileCycles)});
+                 .parts = p.job.parts_for(blocks, kTileWork)});
 }
 
 // Streams a span through a tile in shared memory. Once the tile has been sorted, only what precedes its last wanted
@@ -171,7 +171,7 @@ class RunKernel {
     writer_.launch("sort_runs", {.grid = {product(blocks) * enabled, 1, 1},
                                  .threads = kThreads,
                                  .shared_bytes = tile_bytes_ + 8 * kThreads,
-                                 .parts = p_.job.parts_for(chunks * enabled, kTileCycles)});
+                                 .parts = p_.job.parts_for(chunks * enabled, kTileWork)});
   }
 
  private:
@@ -296,7 +296,7 @@ void merge_runs(const Problem& p, const Runs& from, const Runs& to, const Dim& e
   });
   const Dim blocks = ceil_div(product(pieces), kWarps) * enabled;
   writer.launch("sort_merge",
-                {.grid = {blocks, 1, 1}, .threads = kThreads, .parts = p.job.parts_for(blocks, kTileCycles)});
+                {.grid = {blocks, 1, 1}, .threads = kThreads, .parts = p.job.parts_for(blocks, kTileWork)});
 }
 
 void sort_long_rows(const Problem& p, const Dim& enabled) {

@@ -12,7 +12,8 @@ using Box = ptx::Values;
 
 constexpr int kBoxBytes = 16;
 constexpr int kUnroll = 4;
-constexpr double kChunkPairCycles = 7.0 * kWarps * kThreads;  // a test is some 28 instructions
+constexpr double kTestInstructions = 28;
+constexpr Work kChunkPairWork{.instructions = kTestInstructions * kWarps * kThreads};
 
 ptx::Value area_of(const Box& box) { return multiply_rounded(box[2] - box[0], box[3] - box[1]); }
 
@@ -63,7 +64,7 @@ class SuppressKernel {
     writer_.launch("suppress", {.grid = {product(blocks), 1, 1},
                                 .threads = kThreads,
                                 .shared_bytes = kThreads * kBoxBytes + 64,
-                                .parts = job_.parts_for(product(blocks) * (blocks[0] + 1), kChunkPairCycles)});
+                                .parts = job_.parts_for(product(blocks) * (blocks[0] + 1), kChunkPairWork)});
   }
 
  private:
