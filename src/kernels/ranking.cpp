@@ -42,6 +42,7 @@ bool has_words(const std::string& name, const std::string& words) {
 Ranking rank_tactics(const Problem& problem, const Target& target, const TacticRules& rules) {
   constexpr double kVariantPenalty = 0.2;
   constexpr double kMostPaidForBlocks = 1.5;
+  constexpr double kShareForCopies = 1.0 / 16;
   std::vector<RankedTactic> all;
   std::vector<std::string> kinds;
   std::vector<double> keys;
@@ -60,6 +61,10 @@ Ranking rank_tactics(const Problem& problem, const Target& target, const TacticR
     return std::ranges::any_of(rules.disabled,
                                [&](const std::string& words) { return has_words(all[number].name, words); });
   });
+  if (rules.workspace_bytes > 0) {
+    const double most_bytes = kShareForCopies * static_cast<double>(rules.workspace_bytes);
+    erase_unless_all(order, [&](size_t number) { return all[number].tactic.resources.copy_bytes > most_bytes; });
+  }
   ranking.matches_filter = !has_words(kWavefrontWord, rules.filter) && erase_unless_all(order, [&](size_t number) {
     return !has_words(all[number].name + " " + kWavefrontWord, rules.filter);
   });

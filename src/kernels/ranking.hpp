@@ -10,12 +10,14 @@
 
 namespace kiln {
 
-// What the app has said about tactics, by the words of their names.
+// What the app has said about tactics, mostly by the words of their names.
 struct TacticRules {
   // Of a problem's tactics, only those that have all these words are used, if there are any such.
   std::string filter;
   // A tactic that has all the words of one of these is used only where there is no other.
   std::vector<std::string> disabled;
+  // What the activations should fit in, or 0. A tactic whose copies of operands take much of it counts as disabled.
+  int64_t workspace_bytes = 0;
 };
 
 // Names no tactic, and so may stand beside any: it forces or prevents running steps in bands.

@@ -17,8 +17,8 @@ struct Slabs {
   // Unless 0, a slab is so many lines of one image, and all slabs can start some lines early. With that lag, one needs
   // no line of the slab below from the kernel before.
   int lines = 0;
-  size_t launch =
-      0;  // its number in the step; those before it read only weights, and write only the step's own buffers
+  // Its number in the step. Those before it read only weights, and write only the step's own buffers.
+  size_t launch = 0;
 };
 
 inline constexpr Range kNoBytes{std::numeric_limits<int64_t>::max(), -1};

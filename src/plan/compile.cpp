@@ -60,7 +60,7 @@ Plan compile_as(std::string_view stage, Graph graph, const Target& target, const
   pipeline.run("reduce_thin_matmuls", reduce_thin_matmuls, target);
   if (options.fuse) pipeline.run("mark_extremes", mark_extremes, typical);
   pipeline.run("inline_maps", inline_maps, inlining, typical);
-  if (options.fuse) pipeline.run("split_into_bands", split_into_bands, target, options.workspace_bytes);
+  if (options.fuse) pipeline.run("split_into_bands", split_into_bands, target, options.tactics.workspace_bytes);
   pipeline.run("assign_layouts", assign_layouts, typical);
   pipeline.run("pack_operands", pack_operands, Operands::All);
   pipeline.run("inline_into_packing", inline_maps, inlining, typical);

@@ -23,8 +23,7 @@ struct CompileOptions {
   std::function<void(std::string_view name, std::string_view text)> dump;
   // If set, says which problems must not get promoted sums, by their identity.
   std::function<bool(const Fingerprint&)> needs_wide_sums;
-  int64_t workspace_bytes = 0;  // that the activations should fit in; 0 for no limit
-  int threads = 1;              // that rank tactics and write kernels
+  int threads = 1;  // that rank tactics and write kernels
 };
 
 struct Prepared {

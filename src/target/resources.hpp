@@ -71,6 +71,7 @@ struct Resources {
   // An operand that the kernel goes through several times, and must fetch again unless L2 holds it.
   double reused_bytes = 0;
   double passes = 1;
+  double copy_bytes = 0;  // of scratch, for converted operands; infinite if it grows with free sizes
 
   int warps() const { return threads / 32; }
   Work block_work() const { return once + turn * turns; }

@@ -195,3 +195,13 @@ def test_what_must_be_exact_is_not_narrowed():
     assert not is_narrowed(kiln_precision="tf32")
     assert not is_narrowed(kiln_precision="strict")
     assert not is_narrowed(finish=lambda g, y: g.ArgMax(y, axis=1))
+
+
+@pytest.mark.parametrize(
+    ("rows", "limit", "copies"), [(8192, "0", 2), (8192, "256M", 1), (8192, "16M", 0), (200000, "0", 1)]
+)
+def test_copies_of_operands_keep_to_the_workspace(rows, limit, copies):
+    g = Graph()
+    model = g.model(g.MatMul(g.input("x", np.float32, [rows, 2048]), random([2048, 2048])))
+    (step,) = explain(model, None, kiln_card="rtx5070", nv_max_workspace_size=limit)
+    assert ("promoted" in step["tactic"]) + ("prescaled" in step["tactic"]) == copies

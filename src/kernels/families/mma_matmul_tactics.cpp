@@ -53,6 +53,9 @@ class Offers {
 
   std::vector<Tactic> all() && {
     const auto products = static_cast<int>(context_.group().anchors.size());
+    constexpr double kLargestCopyBytes = 256 << 20;
+    const double left_copy_bytes =
+        context_.count(product_.batch * product_.rows * product_.depth) * size_of(DType::F16);
     const std::vector<Sums> ways_to_sum = product_.ways_to_sum(context_);
     for (const MmaConfig& config : has_statistics_ ? std::span<const MmaConfig>(kWholeRowTilings) : kTilings) {
       MmaTiling tiling{config};
@@ -68,7 +71,7 @@ class Offers {
         tiling.plain = !is_narrowed(tiling) && !product_.runs_on_tensor_cores(context_);
         add_pipelines(tiling);
         // A window's pixels cannot each have a scale of their own.
-        if (!is_narrowed(tiling) || product_.window) continue;
+        if (!is_narrowed(tiling) || product_.window || left_copy_bytes > kLargestCopyBytes) continue;
         MmaTiling prescaled = tiling;
         prescaled.prescales = true;
         add_pipelines(prescaled);

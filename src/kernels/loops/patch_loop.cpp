@@ -216,7 +216,7 @@ void PatchLoop::run_with_copies(const ptx::Accumulators& sums) {
   });
 }
 
-// Each turn brings the next one's weights, and then a share of the next patch.
+// Each turn brings a share of the next patch through registers, and copies the next turn's weights.
 void PatchLoop::run_through_registers(NarrowedSummation& narrowed) {
   const auto load_patch = [&](const ptx::Value& slice, const ptx::Value& first_pass, int passes,
                               const ptx::Value& wanted) {

@@ -1,6 +1,7 @@
 #include "kernels/sources/narrowed_rows.hpp"
 
 #include <bit>
+#include <cmath>
 
 #include "base/integer.hpp"
 #include "graph/access.hpp"
@@ -77,7 +78,8 @@ std::vector<Product> with_narrowed_rows(StepContext& context, std::vector<Produc
 void count_narrowed_rows(const StepContext& context, const Product& product, bool includes_left, Resources& resources) {
   constexpr double kInstructionsOfWarp = 45;
   const auto products = static_cast<int>(context.group().anchors.size());
-  const double rows = context.count(product.batch * (product.columns * products + (includes_left ? product.rows : 0)));
+  const Dim all_rows = product.batch * (product.columns * products + (includes_left ? product.rows : 0));
+  const double rows = context.count(all_rows);
   const double bytes = rows * context.count(product.depth) * size_of(DType::F16);
   const Work work{.instructions = rows * RowTeam(product.depth).warps * kInstructionsOfWarp +
                                   NarrowingCopies::instructions_for(bytes, Nonzero::Chunks),
@@ -86,6 +88,7 @@ void count_narrowed_rows(const StepContext& context, const Product& product, boo
   resources.once += work * (1 / resources.blocks);
   resources.launches += products + (includes_left ? 1 : 0);
   resources.activation_bytes += 2 * bytes;
+  resources.copy_bytes = all_rows.is_constant() ? bytes : HUGE_VAL;
   resources.reused_bytes /= 2;
   resources.prefetches_weights = false;
 }

@@ -8,8 +8,6 @@
 // F32 operands that a kernel of their own scales, row by row, and narrows to F16 before a product.
 namespace kiln {
 
-// Of a row as scaled.
-inline constexpr float kNarrowedPeak = 8;
 inline constexpr int64_t kLongestNarrowedRow = 1 << 15;
 
 // Launches those kernels, for the right operands and perhaps the left one, and gives the products that read the copies.

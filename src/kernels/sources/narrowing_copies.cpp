@@ -40,7 +40,7 @@ ptx::Value NarrowingCopies::loaded_peak() const {
 // The peak comes to lie between 4 and 8. That leaves slices of products room for outliers a thousand times as large.
 void NarrowingCopies::fit_scale(const ptx::Value& typical_peak) {
   constexpr float kMostScale = 0x1p96F;  // so that unscaling by one operand stays within range
-  const ptx::Value held = ptx::min(ptx::max(typical_peak * 0.25F, 1 / kMostScale), kMostScale);
+  const ptx::Value held = ptx::min(ptx::max(typical_peak * (2 / kNarrowedPeak), 1 / kMostScale), kMostScale);
   scale_ = reciprocal_of_power(ptx::select(typical_peak == 0.0F, 1.0F, held));
 }
 

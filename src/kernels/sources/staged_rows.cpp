@@ -1,5 +1,6 @@
 #include "kernels/sources/staged_rows.hpp"
 
+#include "base/error.hpp"
 #include "graph/access.hpp"
 #include "ptx/mma.hpp"
 #include "ptx/threads.hpp"
@@ -13,6 +14,7 @@ StagedRows::StagedRows(const Layout& layout, const Depth& depth, const ptx::Addr
       memory_(memory),
       rows_per_pass_(threads / layout.chunks()),
       own_row_(ptx::thread_index() / layout.chunks()) {
+  KILN_ASSERT(rows_per_pass_ % 2 == 0);  // a thread's rows all have one twist
   const ptx::Value run = ptx::thread_index() % layout.runs;
   const ptx::Value piece = ptx::thread_index() / layout.runs % kPiecesPerStep;
   const ptx::Value slice = ptx::thread_index() / (layout.runs * kPiecesPerStep) % layout.slices;

@@ -11,8 +11,7 @@ namespace kiln {
 CompileOptions compile_options_of(const ModelOptions& options) {
   return {.precision = options.precision,
           .fuse = options.fuse,
-          .tactics = {options.tactic_filter, options.disabled_tactics},
-          .workspace_bytes = options.max_workspace_bytes,
+          .tactics = {options.tactic_filter, options.disabled_tactics, options.max_workspace_bytes},
           .threads = std::max(options.compile_threads, 1)};
 }
 
