@@ -112,6 +112,16 @@ class Closure {
 
 }  // namespace
 
+Dim Problem::depth() const {
+  if (group.kind == Group::Kind::Rows) return group.extents[1];
+  if (group.kind != Group::Kind::Tiles) return 1;
+  const Primitive& anchor = graph.nodes[0].primitive;
+  if (const auto* attention = std::get_if<Attention>(&anchor)) return attention->keys;
+  if (std::holds_alternative<LinearAttention>(anchor)) return group.extents[kRowAxis];
+  const auto* matmul = std::get_if<MatMul>(&anchor);
+  return matmul ? matmul->depth : Dim(1);
+}
+
 Shape Problem::narrow_sizes() const {
   Shape sizes;
   for (const Dim& count : counts_of(*this)) {

@@ -33,6 +33,8 @@ struct Problem {
   int tensor_count() const { return operand_count + result_count; }
   // The sizes that must be below 2^31 unless `settings.wide_indices`.
   Shape narrow_sizes() const;
+  // The size that a block's loop runs over.
+  Dim depth() const;
 };
 
 struct PosedProblem {

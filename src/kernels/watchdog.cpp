@@ -19,19 +19,9 @@ double block_microseconds(Resources resources, const Machine& machine) {
   return estimate(resources, machine).microseconds / blocks;
 }
 
-// The size that a block's loop runs over.
-Dim depth_of(const Problem& problem) {
-  if (problem.group.kind == Group::Kind::Rows) return problem.group.extents[1];
-  if (problem.group.kind != Group::Kind::Tiles) return 1;
-  const Primitive& anchor = problem.graph.nodes[0].primitive;
-  if (const auto* attention = std::get_if<Attention>(&anchor)) return attention->keys;
-  const auto* matmul = std::get_if<MatMul>(&anchor);
-  return matmul ? matmul->depth : Dim(1);
-}
-
 Dim parts_of(const Launch& launch, const Problem& problem, double block_us) {
   constexpr double kMostWork = 0x1p50;
-  const Dim depth = depth_of(problem).is_constant() ? Dim(1) : depth_of(problem);
+  const Dim depth = problem.depth().is_constant() ? Dim(1) : problem.depth();
   // The resources were counted at this depth, and a block's time grows at most in proportion.
   const int64_t typical = std::max<int64_t>((*problem.settings.typical)(depth), 1);
   const double work = kLongestLaunchMicroseconds / block_us * static_cast<double>(typical);

@@ -30,6 +30,12 @@ std::string Step::tactic_with_bands() const {
   return bands.empty() ? tactic : format("{} wavefront bands={}", tactic, bands.size());
 }
 
+double Step::growth(std::span<const int64_t> symbols) const {
+  double factor = 1;
+  for (const auto& [size, estimated] : free_factors) factor *= static_cast<double>(size.evaluate(symbols)) / estimated;
+  return factor;
+}
+
 int Plan::carve_out_for(const Resources& resources, const Machine& machine) const {
   if (carve_out_percent < 0 || resources.shared_bytes == 0 || resources.registers == 0) return carve_out_percent;
   const auto resident_blocks = [&](int percent) {

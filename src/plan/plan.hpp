@@ -26,6 +26,7 @@ struct Step {
   int tactic_count = 1;
   Resources resources;
   Estimate estimate;
+  std::vector<std::pair<Dim, double>> free_factors;  // of a product's work, with the values that were estimated
   bool may_widen = false;                            // it has promoted sums, and a tactic without them
   std::vector<std::pair<BufferId, DType>> operands;  // in the problem's order
   std::vector<std::pair<BufferId, DType>> results;
@@ -37,6 +38,8 @@ struct Step {
   bool takes_turns_with_previous = false;
 
   std::string tactic_with_bands() const;
+  // How many times the estimated multiply-adds it has with these symbols.
+  double growth(std::span<const int64_t> symbols) const;
 };
 
 struct OrderedLaunch {

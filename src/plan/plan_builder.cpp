@@ -229,6 +229,13 @@ class PlanBuilder {
     step.resources = solution.tactic->tactic.resources;
     step.estimate = solution.tactic->estimate;
     step.may_widen = solution.may_widen;
+    const Problem& problem = *solution.problem;
+    if (problem.group.kind != Group::Kind::Tiles) return;
+    const bool is_scan = std::holds_alternative<LinearAttention>(problem.graph.nodes[0].primitive);
+    for (const Dim& size : concatenate(problem.group.extents, Shape{is_scan ? Dim(1) : problem.depth()})) {
+      if (!size.is_constant())
+        step.free_factors.emplace_back(size, std::max<int64_t>((*problem.settings.typical)(size), 1));
+    }
   }
 
   std::string origins_of(const Group& group) const {

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import onnxruntime_ep_kiln as kiln
+from bench.catalog import NAMES
+from bench.options import ROOT
 from onnxruntime_ep_kiln import native as trt
 from onnxruntime_ep_kiln.native import _c
 from support import Graph, assert_close, check, cuda, graphics, random, run_python
@@ -72,6 +74,22 @@ def check_row(normal_kib, high_kib):
 )
 def test_one_engine_keeps_to_the_limit_of_every_gpu_queue_and_api(sm, limits):
     in_a_process(check_row, *limits, KILN_SIMULATE=sm)
+
+
+def check_plans(path):
+    """Preparing loads every kernel, which the driver refuses if it is too large, and launches none."""
+    joined = graphics.join("d3d12", required=True)
+    context = context_of(build(path, kiln_precision="auto"), kiln_tag="joined", kiln_cache=0)
+    assert context.prepare(graphics.create_stream(joined))
+    assert kiln.statistics("joined")[-1]["largest_shared_bytes"] <= 47 << 10
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", NAMES)
+def test_benchmark_models_beside_a_renderer_on_a_small_card(name):
+    if not (model := ROOT / "build" / "models" / name / "model.onnx").exists():
+        pytest.skip(f"python -m bench.export {name} has not been run")
+    in_a_process(check_plans, str(model), KILN_SIMULATE="sm_89-laptop", KILN_SIM_WATCHDOG=1)
 
 
 def check_unavailable(reason):

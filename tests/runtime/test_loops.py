@@ -54,3 +54,17 @@ def test_large_host_arrays_go_through_pinned_chunks():
     cuda.reset_counts()
     assert_close(context.run({"trips": np.array(0), "x0": x})["y0"], x, 0)
     assert min(cuda.calls("cuMemcpyHtoDAsync"), cuda.calls("cuMemcpyDtoHAsync")) >= 3
+
+
+def test_a_host_input_that_each_trip_reads_is_copied_once():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+        g (int64 trips, float[4] x, float[n, 4] table) => (float[4] y) <bool go = {1}, float most = {1e30}> {
+            y = Loop(trips, go, x) <body = b (int64 i, bool c, float[4] p) => (bool d, float[4] q) {
+                row = Gather(table, i)  q = Add(p, row)  sum = ReduceSum<keepdims = 0>(q)  d = Less(sum, most) }> }""")
+    session, table, copies = kiln_session(model, kiln_specialize="none"), random([2**19, 4]), {}
+    for trips in (1, 2, 12):
+        cuda.reset_counts()
+        (y,) = session.run(None, {"trips": np.array(trips), "x": np.zeros(4, np.float32), "table": table})
+        copies[trips] = cuda.calls("cuMemcpyHtoDAsync")
+        assert_close(y, table[:trips].sum(0))
+    assert copies[12] - copies[2] <= 2 * 10  # a trip's number and its condition

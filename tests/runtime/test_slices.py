@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import time
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import pytest
 import onnxruntime_ep_kiln as kiln
 from onnxruntime_ep_kiln import native as trt
 from support import Graph, assert_close, cpu_session, cuda, empty_on_device, from_device, random, to_device
-from support.engines import build, context_of, small_net
+from support.engines import build, context_of, load, small_net
 from support.examples import lookup_model
 
 
@@ -114,3 +115,35 @@ def test_a_model_with_many_ifs_can_still_run_without_the_host(way, streams):
         assert context.execute_async_v3(streams[0])
     assert context.synchronize(streams[0])
     assert_close(from_device(y), expected)
+
+
+def test_tuning_goes_on_once_the_prepared_context_is_gone(streams):
+    engine, feeds = load(build(small_net(7))), {"x": random([5, 3, 8, 8])}
+    prepared, other = (context_of(engine, kiln_cache=0, kiln_tag=tag) for tag in ("prepared", "other"))
+    assert prepared.prepare(streams[0], {"x": [1, 3, 8, 8]})
+
+    def becomes(plan, seconds):
+        end = time.monotonic() + seconds
+        while kiln.statistics("other")[-1]["plan"] != plan and time.monotonic() < end:
+            assert_close(other.run(feeds)["y"], expected)
+            time.sleep(0.05)
+        return time.monotonic() < end
+
+    (expected,) = cpu_session(small_net(7)).run(None, feeds)
+    assert becomes("specialized", 60) and not becomes("tuned", 1)
+    del prepared
+    assert becomes("tuned", 60)
+
+
+def test_a_first_slice_allows_for_work_that_grows_faster_than_the_tensors(streams):
+    """Attention's does. The plan is estimated for one of the two lengths that were prepared."""
+    g = Graph()
+    y = g.input("x", np.float16, [1, "tokens", 16])
+    for _ in range(2):
+        y = g.MatMul(g.Softmax(g.MatMul(y, g.Transpose(y, perm=[0, 2, 1]))), y)
+    context = context_of(build(g.model(g.Identity(y, outputs=["y"]))))
+    assert all(context.prepare(streams[0], {"x": [1, tokens, 16]}) for tokens in (2048, 16))
+    tensors = {name: to_device(np.zeros([1, 2048, 16], np.float16)) for name in "xy"}
+    assert all(context.set_tensor_address(name, tensor.data_ptr()) for name, tensor in tensors.items())
+    assert context.set_input_shape("x", [1, 2040, 16])
+    assert not context.step(0.05, streams[0]) and context.cancel() and context.synchronize(streams[0])

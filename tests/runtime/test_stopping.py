@@ -111,6 +111,22 @@ def test_a_stop_spares_other_sessions_and_later_runs():
     assert has_gone_on
 
 
+@pytest.mark.skipif(ort_release() < (1, 27), reason="ONNX Runtime drives the loop itself")
+def test_a_change_of_the_weight_budget_does_not_wait_for_an_endless_loop():
+    running, other = kiln_session(LOOP), kiln_session(LOOP)
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(running.run, None, {"trips": np.array(2**62), "x": X})
+        time.sleep(0.5)
+        try:
+            with pytest.raises(Exception, match="a run has not ended within 10 s"):
+                other.set_ep_dynamic_options({"nv_weight_streaming_budget": "0"})
+        finally:
+            kiln.stop(running)
+        assert "stopped" in str(run.exception())
+    other.set_ep_dynamic_options({"nv_weight_streaming_budget": "0"})
+    assert_close(other.run(None, {"trips": np.array(1), "x": X})[0], np.tanh(X))
+
+
 class Listening(Log):
     """Calls `action` once, on the thread that logs a message with that start."""
 

@@ -56,6 +56,10 @@ class Walk final : OutputAllocator, FlowDevice {
     Data given;
     for (const RunInput& input : inputs)
       given.push_back({input.type, {input.shape.begin(), input.shape.end()}, input.data, input.on_host});
+    // Or each trip would send them again.
+    for (Datum& input : given) {
+      if (input.on_host && input.bytes() > int64_t{Staging::kInlineBytes}) input = stack({&input, 1}, input.shape);
+    }
     int number = 0;
     Data results = run_region(*model_.regions(), nullptr, given);
     // An output may share its memory with an input that is itself another output.

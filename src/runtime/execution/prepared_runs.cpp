@@ -92,7 +92,7 @@ void PreparedRuns::move_to(CUstream stream) {
 void PreparedRuns::prepare(std::span<const RunInput> inputs, OutputAllocator& outputs, CUstream stream, bool tune) {
   require_no_run("preparing");
   const ContextScope scope(context());
-  execution_.model.tune_only_on_request();
+  if (!tuning_pause_) tuning_pause_ = execution_.model.tune_only_on_request();
   execution_.model.wait_until_idle();
   move_to(stream);
   execution_.may_allocate = true;
@@ -156,7 +156,7 @@ void PreparedRuns::prepare(std::span<const RunInput> inputs, OutputAllocator& ou
   for (const auto& schedule : made) {
     Replay& replay = schedule->replay;
     execution_.refreshed_submitter(replay, 0).build_graphs(stream);
-    replay.stages[0].clock.emplace(replay.binding, 0, execution_.model.target());
+    replay.stages[0].clock.emplace(replay.binding, 0, replay.symbols, execution_.model.target());
   }
   KILN_CUDA(cuStreamSynchronize, stream);
   schedules_.insert(schedules_.begin(), std::make_move_iterator(made.begin()), std::make_move_iterator(made.end()));
@@ -193,7 +193,7 @@ void PreparedRuns::begin(std::span<const RunInput> inputs, OutputAllocator& outp
   const bool has_new_sizes = schedule->replay.key != execution_.key;
   run_->bind(schedule->replay);
   submitter_ = &execution_.refreshed_submitter(schedule->replay, 0);
-  if (has_new_sizes) schedule->clock().note_new_sizes();
+  if (has_new_sizes) schedule->clock().note_new_sizes(schedule->replay.symbols);
   execution_.counters.plan = schedule->replay.binding.program().kind;
   current_ = schedule;
   next_call_ = 0;

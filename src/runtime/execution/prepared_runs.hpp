@@ -47,6 +47,7 @@ class PreparedRuns {
   ExecutionPool& pool_;
   RunSeeds& seeds_;
   Execution& execution_;
+  std::shared_ptr<void> tuning_pause_;
   VariantPtr variant_;
   std::vector<Rehearsal> rehearsals_;
   std::vector<std::unique_ptr<Schedule>> schedules_;

@@ -28,8 +28,7 @@ struct Replay {
     // At most one of these two, since each must see every change of the binding.
     std::optional<Submitter> submitter;
     std::optional<StageProfiler> profiler;
-    double microseconds = 0;  // the cost model's
-    bool is_resized = true;   // since `may_be_long` was worked out
+    bool is_resized = true;  // since `may_be_long` was worked out
     bool may_be_long = false;
     std::optional<SliceClock> clock;
   };

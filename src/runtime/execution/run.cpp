@@ -200,14 +200,14 @@ bool Run::needs_pacing(Replay& replay, int stage) const {
   const double slice_us = execution_.options.slice_microseconds;
   if (std::exchange(own.is_resized, false)) {
     own.may_be_long = replay.most_microseconds(stage, execution_.model.target()) > kTimedShare * slice_us;
-    if (own.may_be_long && own.clock) own.clock->note_new_sizes();
+    if (own.may_be_long && own.clock) own.clock->note_new_sizes(replay.symbols);
   }
   if (!own.may_be_long || execution_.mode != Execution::Mode::Ordinary) return false;
   const bool waits_anyway =
       !replay.binding.program().plan.stages[stage].reads.empty() ||
       std::ranges::any_of(execution_.outputs, [](const auto& output) { return output.place.on_host; });
   if (!waits_anyway && !request_.control->may_wait()) return false;
-  if (!own.clock) own.clock.emplace(replay.binding, stage, execution_.model.target());
+  if (!own.clock) own.clock.emplace(replay.binding, stage, replay.symbols, execution_.model.target());
   return own.may_be_long = !own.clock->is_known_to_fit(slice_us);
 }
 

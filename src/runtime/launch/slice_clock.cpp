@@ -13,22 +13,26 @@ constexpr double kWeightOfSlowerTimes = 0.25;
 
 }  // namespace
 
-// Time grows at most in proportion to the activations, but need not shrink with them.
-double SliceClock::Estimate::now() const { return microseconds * std::max(bytes / at_bytes, 1.0); }
+// Time grows at most in proportion to the activations or the multiply-adds, but need not shrink with them.
+double SliceClock::Estimate::now() const {
+  return microseconds * std::max({bytes / at_bytes, growth / at_growth, 1.0});
+}
 
-SliceClock::SliceClock(const BoundProgram& binding, int stage, const Target& target)
+SliceClock::SliceClock(const BoundProgram& binding, int stage, std::span<const int64_t> symbols, const Target& target)
     : binding_(binding),
       first_call_(binding.program().sections[stage].first_call),
       estimates_(binding.program().sections[stage].end_call - first_call_) {
-  note_new_sizes();
+  note_new_sizes(symbols);
   for (size_t call = 0; call < estimates_.size(); ++call) {
     const Program::Call& planned = binding.program().calls[first_call_ + call];
     const Step& step = *planned.step;
     Estimate& estimate = estimates_[call];
-    const double microseconds = std::max(step.estimate.microseconds / static_cast<double>(step.launches.size()),
-                                         target.machine.dram_microseconds(estimate.bytes));
+    const double microseconds =
+        std::max(step.estimate.microseconds * estimate.growth / static_cast<double>(step.launches.size()),
+                 target.machine.dram_microseconds(estimate.bytes));
     estimate.microseconds = kCaution * std::max(planned.share * microseconds, kLeastMicroseconds);
     estimate.at_bytes = estimate.bytes;
+    estimate.at_growth = estimate.growth;
   }
   for (Measurement& measurement : measurements_) {
     measurement = {make_event(true), make_event(true)};
@@ -36,9 +40,12 @@ SliceClock::SliceClock(const BoundProgram& binding, int stage, const Target& tar
   }
 }
 
-void SliceClock::note_new_sizes() {
+void SliceClock::note_new_sizes(std::span<const int64_t> symbols) {
   const Program& program = binding_.program();
-  for (Estimate& estimate : estimates_) estimate.bytes = 1;
+  for (size_t call = 0; call < estimates_.size(); ++call) {
+    estimates_[call].bytes = 1;
+    estimates_[call].growth = std::max(program.calls[first_call_ + call].step->growth(symbols), 1.0);
+  }
   for (BufferId id = 0; id < std::ssize(program.plan.buffers); ++id) {
     if (program.plan.buffers[id].kind == Buffer::Kind::Weight) continue;
     for (const int call : program.users[id]) {
@@ -125,6 +132,7 @@ void SliceClock::learn() {
       own.first_beside = first;
       own.end_beside = end;
       own.at_bytes = predicted.bytes;
+      own.at_growth = predicted.growth;
       own.measured = true;
     }
   }

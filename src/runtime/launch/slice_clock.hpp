@@ -13,9 +13,9 @@ namespace kiln {
 class SliceClock {
  public:
   // The binding must have its sizes.
-  SliceClock(const BoundProgram& binding, int stage, const Target& target);
+  SliceClock(const BoundProgram& binding, int stage, std::span<const int64_t> symbols, const Target& target);
 
-  void note_new_sizes();
+  void note_new_sizes(std::span<const int64_t> symbols);
   // Whether all calls have been timed at their present sizes, and together take no longer than this.
   bool is_known_to_fit(double microseconds);
   // The end of the longest slice from `first_call` that fits the time. A slice has at least one kernel.
@@ -29,8 +29,10 @@ class SliceClock {
  private:
   struct Estimate {
     double microseconds = 0;
-    double at_bytes = 0;  // the activations that the call had then
-    double bytes = 0;     // and has now
+    double at_bytes = 0;   // the activations that the call had then
+    double bytes = 0;      // and has now
+    double at_growth = 1;  // likewise, its step's
+    double growth = 1;
     bool measured = false;
     int first_beside = 0;  // the estimates that it was last timed with
     int end_beside = 0;

@@ -257,9 +257,25 @@ VariantPtr CompiledModel::make_variant(const Model& model, const Assumptions& as
 // A change of the budget holds the lock while it waits for background work. That is rare enough to poll for.
 std::shared_lock<std::shared_mutex> CompiledModel::pin_weights_unless_cancelled() {
   std::shared_lock lock(weights_mutex_, std::defer_lock);
-  while (!lock.try_lock()) {
+  while (movers_waiting_ > 0 || !lock.try_lock()) {
     throw_if_cancelled();
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return lock;
+}
+
+// New runs hold back meanwhile, or they could overlap for ever.
+std::unique_lock<std::shared_mutex> CompiledModel::wait_for_runs() {
+  constexpr int kMostSeconds = 10;
+  std::unique_lock lock(weights_mutex_, std::defer_lock);
+  ++movers_waiting_;
+  for (const Stopwatch watch; !lock.try_lock() && watch.milliseconds() < 1000 * kMostSeconds;)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  --movers_waiting_;
+  if (!lock) {
+    fail(ErrorKind::InvalidArgument,
+         "the weight budget cannot change while the model runs, and a run has not ended within {} s: stop it first",
+         kMostSeconds);
   }
   return lock;
 }
@@ -272,12 +288,12 @@ bool CompiledModel::check_move(const WeightBudget& budget) {
 }
 
 void CompiledModel::check_weight_budget(const WeightBudget& budget) {
-  const std::unique_lock lock(weights_mutex_);
+  const auto lock = wait_for_runs();
   check_move(budget);
 }
 
 void CompiledModel::set_weight_budget(const WeightBudget& budget) {
-  const std::unique_lock lock(weights_mutex_);
+  const auto lock = wait_for_runs();
   const bool may_move = check_move(budget);
   if (budget != options_.weight_budget) unlist(this);
   if (may_move) {
@@ -287,6 +303,11 @@ void CompiledModel::set_weight_budget(const WeightBudget& budget) {
   }
   weights_.set_budget(budget);
   if (may_move) weights_.apply_budget();
+}
+
+std::shared_ptr<void> CompiledModel::tune_only_on_request() {
+  ++background_.tuning_pauses;
+  return {this, [](CompiledModel* model) { --model->background_.tuning_pauses; }};
 }
 
 void CompiledModel::tune_waiting_plans() {

@@ -66,7 +66,7 @@ class CompiledModel {
   int64_t streamed_weight_bytes() const { return weights_.streamed_bytes(); }
 
   bool wait_until_idle(int64_t timeout_ms = -1) const { return background_.jobs.wait_until_idle(timeout_ms); }
-  void tune_only_on_request() { background_.may_tune = false; }
+  [[nodiscard]] std::shared_ptr<void> tune_only_on_request();  // for as long as the result lives
   void tune_waiting_plans();
 
   DeviceRuntime& device() const { return *device_; }
@@ -78,7 +78,8 @@ class CompiledModel {
 
  private:
   void attach(const ModelUser& user);
-  bool check_move(const WeightBudget& budget);  // gives whether weights may move; needs `weights_mutex_`
+  std::unique_lock<std::shared_mutex> wait_for_runs();  // throws if that takes long
+  bool check_move(const WeightBudget& budget);          // gives whether weights may move; needs `weights_mutex_`
   void compile(const Model& model);
   std::unique_ptr<Variants> make_graph(const Model& model);
   VariantPtr make_variant(const Model& model, const Assumptions& assumptions, const std::string& label);
@@ -98,6 +99,7 @@ class CompiledModel {
   PlanMaker maker_;
 
   std::shared_mutex weights_mutex_;
+  std::atomic<int> movers_waiting_ = 0;
   std::mutex users_mutex_;
   std::vector<const ModelUser*> users_;
 

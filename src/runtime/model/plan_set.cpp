@@ -159,8 +159,8 @@ PlanSet::EntryPtr PlanSet::entry_for_new_shape(std::span<const int64_t> symbols)
 }
 
 void PlanSet::resume_tuning_if_due(const EntryPtr& entry) {
-  if (!entry->waits_for_tuning || entry->interruptions == 0 || !background_.may_tune) return;
-  const double pause_ms = kFirstPauseMs * (1 << std::min(entry->interruptions - 1, kMostDoublings));
+  if (!entry->waits_for_tuning || !background_.may_tune()) return;
+  const double pause_ms = kFirstPauseMs * (1 << std::clamp(entry->interruptions - 1, 0, kMostDoublings));
   if (entry->since_interruption.milliseconds() < pause_ms) return;
   entry->waits_for_tuning = false;
   post([this, entry] { try_to_make(*entry, true); });
@@ -196,7 +196,7 @@ ProgramPtr PlanSet::generic(bool wide_indices, int threads) {
 
 void PlanSet::begin(const EntryPtr& entry, bool capturing) {
   if (mode_ == Specialize::Eager) return try_to_make(*entry, !options_.work_stream || !capturing);
-  post([this, entry] { try_to_make(*entry, background_.may_tune); });
+  post([this, entry] { try_to_make(*entry, background_.may_tune()); });
 }
 
 void PlanSet::post(std::function<void()> job) {

@@ -17,7 +17,10 @@ namespace kiln {
 // A model's background work.
 struct Background {
   JobQueue jobs;
-  std::atomic<bool> may_tune;  // not without a stream, nor beside a renderer, which a measurement could cost a frame
+  const bool can_tune;  // not without a stream, nor beside a renderer, which a measurement could cost a frame
+  std::atomic<int> tuning_pauses = 0;
+
+  bool may_tune() const { return can_tune && tuning_pauses == 0; }
 };
 
 // The plans of one prepared graph: the generic one, and specialised ones for what keeps coming back. It decides which
