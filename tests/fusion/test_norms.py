@@ -65,11 +65,12 @@ def test_a_convolution_pools_its_channels(tmp_path, tactic, shape, pool):
     assert has_totals(used)
 
 
+@pytest.mark.parametrize("size", [(28, 28), (1, 9), (16, 1)])
 @pytest.mark.parametrize("tactic", ["", "totals"])
-def test_a_stencil_whose_only_reader_is_a_pool(tmp_path, tactic):
+def test_a_stencil_whose_only_reader_is_a_pool(tmp_path, tactic, size):
     def block(g):
         return g.GlobalAveragePool(
-            g.Relu(g.Conv(image(g, 1, 28, 28, 96), g.weights(96, 1, 3, 3), pads=[1] * 4, group=96))
+            g.Relu(g.Conv(image(g, 1, *size, 96), g.weights(96, 1, 3, 3), pads=[1] * 4, group=96))
         )
 
     used = check_block(tmp_path, block, tactic=tactic)

@@ -65,3 +65,10 @@ def test_a_large_window_gets_strips_and_one_without_overlap_does_not():
     g = Graph()
     apart = g.MaxPool(channels_last(g, [8, 56, 56, 96], np.float16), kernel_shape=[2, 2], strides=[2, 2])
     assert all("stencil" not in step["tactic"] for step in explain(g.model(apart), kiln_tactic_filter="stencil"))
+
+
+@pytest.mark.parametrize("size", [(8, 8), (2, 8), (1, 8)])
+def test_a_small_image_whose_strips_start_in_the_padding(tmp_path, size):
+    g, shape = Graph(), [1, *size, 64]
+    model = g.model(g.MaxPool(channels_last(g, shape, np.float16), kernel_shape=[3, 3], pads=[1] * 4))
+    check_plan(tmp_path, model, {"x": random(shape, np.float16)})

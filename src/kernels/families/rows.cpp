@@ -64,7 +64,10 @@ Work stencil_work(const StepContext& context, const Group& strips, int lanes) {
   const ExpressionCost cost(context, tiling.extents(), {0, 1}, terms, stores);
   // A warp's threads are neighbours in a row of strips, though on average they lie a whole strip apart.
   Work work = cost.of_warp(1, 1);
-  const int warp_bytes = ptx::kWarpSize * lanes * size_of(loads_in(terms[0])[0].storage_type());
+  // Taps that lie wholly in the padding load nothing.
+  const auto loading = std::ranges::find_if(terms, [](const Expr& term) { return !loads_in(term).empty(); });
+  const int element_bytes = loading == terms.end() ? 0 : size_of(loads_in(*loading)[0].storage_type());
+  const int warp_bytes = ptx::kWarpSize * lanes * element_bytes;
   work.local_bytes *= std::max(warp_bytes / kLineBytes, 1);
   // Addresses differ by constants. A sum's addition joins its product, and a guard the load.
   work.instructions -= cost.address_instructions();
