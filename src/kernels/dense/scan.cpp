@@ -157,7 +157,7 @@ class ScanKernel {
   }
 
   void launch(const char* name, const Dim& enabled) {
-    const Work tile_work{.global_lines = 2.0 * s_.tile()};  // if each element has a line to itself
+    const Work tile_work{.global_lines = 2.0 * s_.items * kThreads};  // if each element has a cache line to itself
     const Dim blocks = s_.segments * s_.line_blocks * enabled;
     writer_.launch(name, {.grid = {blocks, 1, 1},
                           .threads = kThreads,
