@@ -54,6 +54,7 @@ void check_inputs(const std::vector<ModelValue>& declared, std::span<const RunIn
 Binder::Binder(Execution& execution, std::span<const RunInput> inputs, OutputAllocator& outputs)
     : execution_(execution), inputs_(inputs), outputs_(outputs) {
   execution.outputs.assign(execution.variants.model().outputs.size(), {});
+  execution.host_copies.clear();
 }
 
 void Binder::bind_stage(Replay& replay, int stage, bool uploads_weights) {
@@ -89,7 +90,7 @@ void Binder::bind_inputs(Replay& replay) {
     Block& staging = block_at(execution_.memory.inputs, number);
     execution_.reserve(staging, bytes);
     replay.binding.set_address(id, staging.address());
-    stage_input(input, staging.address());
+    stage_input(input, staging.address(), program.users[id].front());
   }
   if (moved) {
     for (Replay::Output& output : replay.outputs) output.checked_at = nullptr;
@@ -99,7 +100,7 @@ void Binder::bind_inputs(Replay& replay) {
   KILN_CUDA(cuEventRecord, execution_.inputs_read.get(), execution_.stream);
 }
 
-void Binder::stage_input(const RunInput& input, CUdeviceptr staging) {
+void Binder::stage_input(const RunInput& input, CUdeviceptr staging, int first_reader) {
   const auto bytes = static_cast<size_t>(bytes_of(input.type, input.shape));
   if (!input.on_host) {
     KILN_CUDA(cuMemcpyDtoDAsync, staging, device_address(input.data), bytes, execution_.stream);
@@ -110,7 +111,7 @@ void Binder::stage_input(const RunInput& input, CUdeviceptr staging) {
     const bool is_pinned = Staging::may_be_pinned(input.data);
     reads_pinned_inputs_ = reads_pinned_inputs_ || is_pinned;
     if (!is_pinned && bytes > Staging::kInlineBytes)
-      return execution_.model.device().staging.upload({as_pointer(staging), input.data, bytes}, execution_.stream);
+      return execution_.host_copies.add_upload({as_pointer(staging), input.data, bytes}, first_reader);
   }
   KILN_CUDA(cuMemcpyHtoDAsync, staging, input.data, bytes, execution_.stream);
 }
@@ -187,10 +188,23 @@ void Binder::bind_outputs(Replay& replay, int stage) {
       Block& staging = block_at(execution_.memory.outputs, number);
       execution_.reserve(staging, bytes);
       replay.binding.set_address(id, staging.address());
+      // Only a stage that reads nothing back is sure to be the last.
+      if (output.allocated && program.plan.stages[stage].reads.empty())
+        hand_over_if_pageable(number, program.users[id].back() + 1);
     } else {
       replay.binding.set_address(id, bytes > 0 ? device_address(output.place.data) : execution_.placeholder());
     }
   }
+}
+
+bool Binder::hand_over_if_pageable(size_t number, int end_of_use) {
+  Execution::Output& output = execution_.outputs[number];
+  const auto bytes = static_cast<size_t>(output.bytes);
+  if (!output.place.on_host || !Staging::is_needed(output.place.data, bytes)) return false;
+  const Copy copy{output.place.data, as_pointer(execution_.memory.outputs[number].address()), bytes};
+  execution_.host_copies.add_download(copy, end_of_use);
+  output.staged = false;
+  return true;
 }
 
 void Binder::bind_scratch(Replay& replay, int stage) {
@@ -219,23 +233,19 @@ void Binder::bind_scratch(Replay& replay, int stage) {
 
 void Binder::deliver_outputs() {
   bool on_host = false;
-  std::vector<Copy> pageable;
   for (size_t number = 0; number < execution_.outputs.size(); ++number) {
     const Execution::Output& output = execution_.outputs[number];
     KILN_ASSERT(output.allocated);
-    if (!output.staged || output.bytes == 0) continue;
+    if (!output.staged || output.bytes == 0 || hand_over_if_pageable(number, HostCopies::kAfterAllCalls)) continue;
     const CUdeviceptr staging = execution_.memory.outputs[number].address();
-    const auto bytes = static_cast<size_t>(output.bytes);
-    if (output.place.on_host && Staging::is_needed(output.place.data, bytes)) {
-      pageable.push_back({output.place.data, as_pointer(staging), bytes});
-    } else if (output.place.on_host) {
+    if (output.place.on_host) {
       KILN_CUDA(cuMemcpyDtoHAsync, output.place.data, staging, output.bytes, execution_.stream);
       on_host = true;
     } else {
       KILN_CUDA(cuMemcpyDtoDAsync, device_address(output.place.data), staging, output.bytes, execution_.stream);
     }
   }
-  if (!pageable.empty()) return execution_.model.device().staging.download(pageable, execution_.stream);
+  if (execution_.host_copies.has_downloads()) return execution_.host_copies.download_all(execution_.stream);
   if (on_host) KILN_CUDA(cuStreamSynchronize, execution_.stream);
 }
 

@@ -22,6 +22,7 @@ Execution::Execution(CompiledModel& compiled, Variants& graph, const EngineOptio
       counters(run_counters),
       mode(use),
       finished(make_event()),
+      host_copies(compiled.device().staging),
       allocator_(allocator) {
   model.gate().add(finished.get());
 }
@@ -100,7 +101,7 @@ Submitter& Execution::refreshed_submitter(Replay& replay, int stage) {
                       .dependent_launch = options.dependent_launch,
                       .captures_custom_calls = mode == Mode::Ordinary && options.user_aux_streams.empty(),
                       .aux_streams = options.user_aux_streams,
-                      .upload_stream = replay.feed ? upload_stream() : nullptr,
+                      .upload_stream = replay.feed ? copy_stream() : nullptr,
                       .counters = &counters,
                       .logger = options.logger});
   }
@@ -108,10 +109,10 @@ Submitter& Execution::refreshed_submitter(Replay& replay, int stage) {
   return *own.submitter;
 }
 
-CUstream Execution::upload_stream() {
+CUstream Execution::copy_stream() {
   if (!options.user_aux_streams.empty()) return options.user_aux_streams.back();
-  if (!upload_stream_ && options.max_aux_streams != 0) upload_stream_ = make_stream(options.high_priority);
-  return upload_stream_.get();
+  if (!copy_stream_ && options.max_aux_streams != 0) copy_stream_ = make_stream(options.high_priority);
+  return copy_stream_.get();
 }
 
 StageProfiler& Execution::profiler(Replay& replay, int stage) {

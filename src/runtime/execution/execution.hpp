@@ -8,6 +8,7 @@
 
 #include "runtime/execution/redo_watch.hpp"
 #include "runtime/execution/replay.hpp"
+#include "runtime/launch/host_copies.hpp"
 #include "runtime/launch/pacer.hpp"
 #include "runtime/model/compiled_model.hpp"
 #include "runtime/run_arguments.hpp"
@@ -40,6 +41,7 @@ class Execution {
     return true;
   }
   CUdeviceptr placeholder();  // an address for empty tensors
+  CUstream copy_stream();     // null if the app allows no second stream
   std::byte* mailbox(int64_t bytes);
   void need_host(const char* reason) const;  // throws unless its runs may wait for the GPU
 
@@ -88,19 +90,19 @@ class Execution {
     int64_t bytes = 0;
   };
   std::vector<Output> outputs;
+  HostCopies host_copies;
   std::vector<int64_t> key;
   std::vector<int64_t> symbols;
 
  private:
   void replace(Block& block, int64_t bytes);
-  CUstream upload_stream();
   void discard(const Replay& replay);
   bool has_recurred();
   KernelReports& kernel_reports() const { return *reinterpret_cast<KernelReports*>(reports_.get()); }
 
   Allocator& allocator_;
   int64_t budgeted_weight_bytes_ = 0;
-  Stream upload_stream_;
+  Stream copy_stream_;
   std::vector<std::unique_ptr<Replay>> replays_;  // the most recently used comes first
   std::array<uint64_t, 32> recent_keys_{};
   size_t next_recent_ = 0;

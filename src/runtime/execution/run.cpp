@@ -177,12 +177,25 @@ void Run::expect_faults(const Replay& replay) {
 
 void Run::launch(Replay& replay, int stage) {
   CUstream stream = execution_.stream;
-  if (request_.profile) return execution_.profiler(replay, stage).run(stream, *request_.profile);
+  HostCopies& copies = execution_.host_copies;
+  if (request_.profile) {
+    copies.upload_all(stream);
+    return execution_.profiler(replay, stage).run(stream, *request_.profile);
+  }
+  const Program& program = replay.binding.program();
   Submitter& submitter = execution_.refreshed_submitter(replay, stage);
-  if (!needs_pacing(replay, stage)) return submitter.submit(stream);
+  const bool is_paced = needs_pacing(replay, stage);
+  std::span<const int> cuts = copies.choose_cuts(program, stage, replay.symbols);
+  if (is_paced || (!cuts.empty() && !execution_.copy_stream())) cuts = {};
+  if (submitter.request_cuts(cuts) && !cuts.empty())
+    return copies.submit_overlapped(submitter, program.sections[stage], stream, execution_.copy_stream());
+  copies.upload_all(stream);
+  if (is_paced) return submit_paced(submitter, *replay.stages[stage].clock, program.sections[stage]);
+  submitter.submit(stream);
+}
 
-  SliceClock& clock = *replay.stages[stage].clock;
-  const Program::Section& section = replay.binding.program().sections[stage];
+void Run::submit_paced(Submitter& submitter, SliceClock& clock, const Program::Section& section) {
+  CUstream stream = execution_.stream;
   for (int first = section.first_call;;) {
     const int end = clock.slice_end(first, execution_.options.slice_microseconds);
     clock.start(stream);

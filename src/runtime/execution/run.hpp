@@ -55,6 +55,7 @@ class Run {
   void report_if_hot(Replay& replay);
   void expect_faults(const Replay& replay);
   void launch(Replay& replay, int stage);
+  void submit_paced(Submitter& submitter, SliceClock& clock, const Program::Section& section);
   bool needs_pacing(Replay& replay, int stage) const;
   void read_back(Replay& replay, int stage);
 

@@ -53,6 +53,8 @@ void Submitter::cut_into_segments() {
   for (const std::vector<int>& others : waits) {
     for (const int other : others) is_awaited[other] = true;
   }
+  std::vector<bool> follows_cut(list_.size());
+  for (const int call : cuts_) follows_cut[list_.boundary_at(call)] = true;
   std::vector<Segment> segments;
   std::vector<Place> places(list_.size());
   std::vector<int> open(queues_.size(), -1);
@@ -61,6 +63,7 @@ void Submitter::cut_into_segments() {
     const Command& command = list_[number];
     const int queue = queue_of_lane_[command.lane];
     const bool suits_graph = command.call && (options_.captures_custom_calls || !command.call->launcher);
+    if (follows_cut[number]) std::ranges::fill(open, -1);
     const bool is_full = has_short_segments_ && room == 0;
     if (open[queue] < 0 || is_full || !waits[number].empty() || segments[open[queue]].suits_graph != suits_graph) {
       room = segments.empty() ? kCallsOfFirstSegment : kCallsPerSegment;
@@ -97,6 +100,18 @@ void Submitter::note_changes(std::span<const int> calls) {
   has_short_segments_ = is_heavy;
   runs_against_form_ = 0;
   cut_into_segments();
+}
+
+bool Submitter::request_cuts(std::span<const int> calls) {
+  if (!std::ranges::equal(calls, requested_cuts_)) {
+    requested_cuts_.assign(calls.begin(), calls.end());
+    equal_requests_ = 0;
+  }
+  if (requested_cuts_ == cuts_) return true;
+  if (++equal_requests_ < kRunsUntilNewForm) return false;
+  cuts_ = requested_cuts_;
+  cut_into_segments();
+  return true;
 }
 
 void Submitter::play(int first, int end, CUstream stream) {

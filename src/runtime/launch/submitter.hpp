@@ -34,6 +34,9 @@ class Submitter {
 
   // Call this once before each run, with what BoundProgram::refresh gave.
   void note_changes(std::span<const int> calls);
+  // Asks for segments that start at these calls, so that slices between them are whole graphs. Since that takes new
+  // graphs, it is granted only once several runs in a row have asked the same.
+  bool request_cuts(std::span<const int> calls);
   // The commands start after what `stream` has been given, and it waits for all of them.
   void submit(CUstream stream) { play(0, list_.size(), stream); }
   void submit(int first_call, int end_call, CUstream stream) {
@@ -90,6 +93,8 @@ class Submitter {
 
   bool has_short_segments_ = false;
   int runs_against_form_ = 0;
+  std::vector<int> cuts_, requested_cuts_;
+  int equal_requests_ = 0;
   bool built_graph_ = false;  // these two in the current slice
   bool launched_graph_ = false;
 };
