@@ -143,10 +143,12 @@ class AttentionMatcher {
     return has_wide_attention_kernel(padded, parts.width, target_, precision_) && is_faster_although_wide(candidate);
   }
 
-  // A wide head leaves a block room for few queries, and its parts repeat the scores. Apart, the scores and the weights
-  // are each written and read.
+  // A wide head leaves a processor room for one block with few queries, whose copies, loads of fragments and products
+  // take turns. Its parts repeat the scores. Apart, the scores and the weights are each written and read.
   bool is_faster_although_wide(const Candidate& candidate) const {
     constexpr double kMostScoreBytes = 1 << 30;  // beyond this, memory counts for more than time
+    constexpr double kQueriesOfBlock = 32;
+    constexpr double kQueriesOfWarp = 16;
     const Machine& machine = target_.machine;
     const Attention& attention = candidate.attention;
     const Shape shape = candidate.merger().merged_shape();
@@ -164,9 +166,10 @@ class AttentionMatcher {
                                  ? std::max(rate, machine.total_rate_of(Multiplier::HalfSums))
                                  : rate;
     const double repeated = head * count(candidate.parts().count);
-    const double queries = std::clamp(target_.shared_bytes_per_block / (2 * head * element_bytes), 16.0, 128.0);
-    const double fused = scores * std::max(repeated / rate + columns / best_rate,
-                                           (repeated + columns) * element_bytes / queries / machine.l2_bytes_per_cycle);
+    const double key_bytes = (repeated + columns) * element_bytes;
+    const double fused =
+        scores * (repeated / rate + columns / best_rate + key_bytes / kQueriesOfBlock / machine.l2_bytes_per_cycle +
+                  key_bytes / kQueriesOfWarp / (machine.processors * machine.local_bytes));
     const double traffic = bytes < machine.l2_bytes * machine.usable_l2
                                ? machine.microseconds(2 * bytes / machine.l2_bytes_per_cycle)
                                : machine.dram_microseconds(2 * bytes);

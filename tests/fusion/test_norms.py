@@ -43,7 +43,7 @@ def residual_block(shape, groups=8):
 
 
 def has_totals(used):
-    return any(names.split()[1:] in (["reduce_columns"], ["reduce_rows"]) for names in used)
+    return any(later and set(later) <= {"reduce_columns", "reduce_rows"} for _, *later in map(str.split, used))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,14 @@ def test_a_large_norm_takes_its_statistics_from_the_producer(tmp_path, outlier):
     if outlier:
         feeds["x"][0][outlier] = 3e3
     used = check_block(tmp_path, block, feeds, kiln_card="rtx2060", kiln_precision="tf32")
-    assert has_totals(used[:1])
+    assert has_totals(used[:1]) and len(used[0].split()) == 3
+
+
+@pytest.mark.parametrize("pool", ["ReduceMean", "ReduceMax"])
+@pytest.mark.parametrize("shape", [(1, 259, 263, 8), (2, 192, 208, 8)])
+def test_many_parts_of_few_columns_are_totalled_in_two_stages(tmp_path, shape, pool):
+    used = check_block(tmp_path, pooled(shape, 32, pool, size=1), kiln_card="rtx2060")
+    assert has_totals(used[:1]) and len(used[0].split()) == 3
 
 
 def test_a_search_finds_the_maximum_that_the_producer_took(tmp_path):

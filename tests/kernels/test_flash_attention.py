@@ -164,10 +164,11 @@ def test_wide_heads(tmp_path, dtype, head, channels):
     check_attention(tmp_path, 19, 40, head, channels, dtype)
 
 
-def test_a_wide_head_is_fused_only_where_that_pays():
+@pytest.mark.parametrize("card", ["rtx3060", "rtx5070", "h200"])
+def test_a_wide_head_is_fused_only_where_that_pays(card):
     def is_fused(tokens, head):
         model = attention_model(np.float16, [[1, 1, tokens, head]] * 3)
-        return len(explain(model, kiln_card="rtx5070")) == 1
+        return len(explain(model, kiln_card=card)) == 1
 
     assert is_fused(64, 512) and not is_fused(9216, 512)
     assert is_fused(32768, 512)  # whose scores would take 4 GiB

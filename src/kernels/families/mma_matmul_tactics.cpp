@@ -150,6 +150,7 @@ class Offers {
     if (is_narrowed(tiling) && (tiling.stages < 2 || tiling.steps() < 2 || tiling.accumulators() > 64)) return false;
     if (narrows_left(tiling) && tiling.stages > 2) return false;
     if (tiling.plain && (tiling.accumulators() > 64 || tiling.steps() > 2)) return false;
+    if (!epilogue_.has_room_for(tiling.accumulators()) && !has_statistics_) return false;
     if (tiling.stages > 2 && (!target_.has_async_copy() || computed_left_)) return false;
     return tiling.steps() >= 1 && tiling.steps() <= 4 && tiling.copied_rows() <= 16 && registers_of(tiling) <= 244 &&
            shared_bytes_of(tiling) <= target_.shared_bytes_per_block;

@@ -52,9 +52,9 @@ Resources resources_of(const PatchTiling& tiling, const Product& product, const 
                    Summation::work_to_finish(tiling.sums, tiling.lines, tiling.column_tiles()) * tiling.warps() +
                    Work{.instructions = kSetUpInstructions * tiling.warps(),
                         .trips = tiling.patches == 1 && pixels > 0 ? tiling.slices : 1.0};
+  // All warps do this at once, so it does not overlap with the block's products.
   if (context.group().left)
-    resources.turn +=
-        ComputedPixels::work_of_chunks(context, product, pixels * tiling.chunks) * (1.0 / tiling.taps_across);
+    resources.once += ComputedPixels::work_of_chunks(context, product, pixels * tiling.chunks) * tiling.slices;
   resources.reused_bytes = resources.weight_bytes;
   resources.passes = resources.blocks;
   if (tiling.is_narrowed) {

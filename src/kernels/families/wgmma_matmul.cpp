@@ -318,7 +318,9 @@ std::vector<Tactic> wgmma_matmul_tactics(const StepContext& context) {
         WgmmaTiling tiling{{row_tiles, columns, roles}};
         const double tiles = context.count(product.batch) * std::ceil(context.count(product.rows) / tiling.rows()) *
                              std::ceil(context.count(product.columns) / columns);
-        if (tiling.accumulators() > 128 || (roles.take_turns && tiles <= target.machine.processors)) continue;
+        if (tiling.accumulators() > 128 || !epilogue.has_room_for(tiling.accumulators()) ||
+            (roles.take_turns && tiles <= target.machine.processors))
+          continue;
         for (const int splits : {1, 2, 4, 8}) {
           if (splits > 1 && (roles.take_turns || steps % splits != 0 || splits > 4 * roles.consumers ||
                              tiles * splits > 2 * target.machine.processors))

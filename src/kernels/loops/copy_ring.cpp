@@ -1,6 +1,6 @@
 #include "kernels/loops/copy_ring.hpp"
 
-#include <cmath>
+#include <numeric>
 
 #include "graph/access.hpp"
 #include "ptx/threads.hpp"
@@ -69,10 +69,12 @@ void CopyRing::stream(const Turns& turns, const Fill& fill, const std::function<
 Work work_of_copies(double rows, int row_bytes) {
   constexpr double kInstructionsPerCopy = 3;
   const double bytes = rows * row_bytes;
+  // A row starts at a multiple of its length, and so may straddle lines.
+  const double touched_bytes = row_bytes + kLineBytes - std::gcd(row_bytes, kLineBytes);
   return {.instructions = kInstructionsPerCopy * bytes / (kChunkBytes * ptx::kWarpSize),
           .local_bytes = bytes,
           .global_bytes = bytes,
-          .global_lines = rows * std::ceil(static_cast<double>(row_bytes) / kLineBytes)};
+          .global_lines = rows * touched_bytes / kLineBytes};
 }
 
 }  // namespace kiln

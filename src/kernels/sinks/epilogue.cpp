@@ -316,14 +316,20 @@ EpilogueCost::EpilogueCost(const StepContext& context, const Group& group, const
   vector.global_lines = vector.global_bytes / kBytesPerLine * kLongestRun / lanes;
   of_element_ = vector * (1.0 / (lanes * ptx::kWarpSize));
   for (const Store& store : stores) values.push_back(store.body);
+  const auto varies_by_row = [](const Expr& load) { return load.uses_axis(kRowAxis); };
   for (const Expr& expr : values)
-    loads_rows_ =
-        loads_rows_ || std::ranges::any_of(loads_in(expr), [](const Expr& load) { return load.uses_axis(kRowAxis); });
+    row_loads_ = std::max<size_t>(row_loads_, std::ranges::count_if(loads_in(expr), varies_by_row));
+}
+
+bool EpilogueCost::has_room_for(int accumulators) const {
+  constexpr size_t kManyLoads = 8;
+  constexpr int kFewAccumulators = 32;
+  return row_loads_ < kManyLoads || accumulators <= kFewAccumulators;
 }
 
 Work EpilogueCost::of_tile(int rows, int columns, int accumulators) const {
   const int batches = accumulators / Epilogue::Tiling().elements_in_flight;
-  return of_element_ * (static_cast<double>(rows) * columns) + Work{.trips = loads_rows_ ? batches / 2.0 : 0};
+  return of_element_ * (static_cast<double>(rows) * columns) + Work{.trips = loads_rows() ? batches / 2.0 : 0};
 }
 
 }  // namespace kiln

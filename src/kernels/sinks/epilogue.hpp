@@ -117,14 +117,16 @@ class EpilogueCost {
   // Of a stage that also computes `operand`, unless that is null.
   EpilogueCost(const StepContext& context, const Group& group, const Expr& operand);
 
-  bool loads_rows() const { return loads_rows_; }
+  bool loads_rows() const { return row_loads_ > 0; }
+  // An epilogue that gathers much for each element spills beside many sums, and then takes seconds to compile.
+  bool has_room_for(int accumulators) const;
 
   // For a block's tile, of which each thread that writes holds so many sums.
   Work of_tile(int rows, int columns, int accumulators) const;
 
  private:
   Work of_element_;
-  bool loads_rows_ = false;
+  size_t row_loads_ = 0;  // the most of one expression
 };
 
 }  // namespace kiln
