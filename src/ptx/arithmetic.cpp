@@ -51,6 +51,26 @@ bool is_power_of_two(const Value& x) {
 }
 bool is_all_ones(const Value& x) { return x.is_constant() && x.integer() == Value::integer(x.type(), -1).integer(); }
 
+// The assembler divides by a constant as slowly as by a register. This is Granlund and Montgomery's multiplication by
+// a reciprocal, which is exact for all 32-bit dividends.
+Value divide_by_constant(const Value& x, uint32_t divisor) {
+  const int shift = static_cast<int>(std::bit_width(divisor - 1)) - 1;
+  const uint64_t scale = uint64_t{1} << (32 + shift);
+  const uint64_t reciprocal = scale / divisor + 1;
+  const auto times = [](const Value& a, uint64_t b) {
+    return mul_hi(a, Value::integer(Type::U32, static_cast<uint32_t>(b)));
+  };
+  if (reciprocal * divisor - scale <= uint64_t{1} << shift) return times(x, reciprocal) >> shift;
+  // Here the reciprocal needs a 33rd bit, which the addition stands for.
+  const Value part = times(x, 2 * (scale - (uint64_t{divisor} << 31)) / divisor + 1);
+  return (part + ((x - part) >> 1)) >> shift;
+}
+
+bool has_constant_reciprocal(const Operands& in) {
+  return bits_of(in.type) == 32 && in.b.is_constant() && in.b.integer() > 1 && !in.a.is_constant() &&
+         (in.a.is_natural() || !is_signed(in.type));
+}
+
 Value divide_integers(std::string_view opcode, const Operands& in) {
   const Type type = in.are_natural() ? unsigned_type(in.type) : in.type;
   return pure(format("{}.{}", opcode, suffix_of(type)), in.type, {in.a, in.b}).assume_natural(in.are_natural());
@@ -101,7 +121,9 @@ Value operator/(const Value& a, const Value& b) {
   if (in.b.is(1)) return in.a;
   if (in.are_integer_constants() && in.are_natural() && !in.b.is(0)) return in.integer(in.left() / in.right());
   if (is_power_of_two(in.b) && (in.a.is_natural() || !is_signed(in.type))) return in.a >> std::countr_zero(in.right());
-  return divide_integers("div", in);
+  if (!has_constant_reciprocal(in)) return divide_integers("div", in);
+  const Value quotient = divide_by_constant(bitcast(in.a, Type::U32), static_cast<uint32_t>(in.right()));
+  return bitcast(quotient, in.type).assume_natural(in.are_natural());
 }
 
 Value operator%(const Value& a, const Value& b) {
@@ -109,7 +131,8 @@ Value operator%(const Value& a, const Value& b) {
   if (in.b.is(1)) return in.integer(0);
   if (in.are_integer_constants() && in.are_natural() && !in.b.is(0)) return in.integer(in.left() % in.right());
   if (is_power_of_two(in.b) && (in.a.is_natural() || !is_signed(in.type))) return in.a & (in.b - 1);
-  return divide_integers("rem", in);
+  if (!has_constant_reciprocal(in)) return divide_integers("rem", in);
+  return (in.a - in.a / in.b * in.b).assume_natural(in.are_natural());
 }
 
 Value operator-(const Value& x) {

@@ -30,6 +30,15 @@ def test_integer_arithmetic_is_exact_over_the_whole_range(dtype):
     check(g.model(*binary, g.Mod(x, y, fmod=1), g.Sign(x), g.Abs(x)), {"a": a, "b": b}, reference=reference)
 
 
+@pytest.mark.parametrize("divisor", [3, 6, 7, 18, 19, 641, 1000, 65535, 65537, 2**31 - 1, 2**31 + 1, 2**32 - 1])
+def test_division_by_a_constant_is_exact_beside_its_multiples(divisor):
+    quotients = np.unique(np.linspace(0, (2**32 - 1) // divisor, 200).astype(np.int64))
+    a = np.clip([*(quotients[:, None] * divisor + [-1, 0, 1]).ravel(), 2**32], 0, 2**32 - 1).astype(np.uint32)
+    g = Graph()
+    x, y = g.input("a", np.uint32, [None]), np.array(divisor, np.uint32)
+    check(g.model(g.Div(x, y), g.Mod(x, y)), {"a": a}, reference=lambda a: [a // y, a % y])
+
+
 def sigmoid(x):
     return np.exp(-np.logaddexp(0, -x))
 

@@ -27,6 +27,30 @@ Expr body_of_chunk(const StepContext& context, const Product& product) {
                        kiln::product(std::span(window.input).subspan(1)), window.channels);
 }
 
+// The assembler would compute what all pixels share for each of them again. Those parts become the Results from 1 on.
+Expr without_shared_parts(const Expr& body, std::vector<Expr>& parts) {
+  const std::vector<Expr> safe_loads = unconditional_loads(body);
+  const auto is_shared = [&](const Expr& expr) {
+    bool shared = expr.op() != Op::Constant;
+    visit(expr, [&](const Expr& part) {
+      const bool is_guarded = part.op() == Op::Load && std::ranges::count(safe_loads, part) == 0;
+      shared = shared && !is_guarded && part.op() != Op::Result && part.op() != Op::Check;
+    });
+    return shared;
+  };
+  return rewrite(body, [&](const Expr& expr) {
+    if (expr.op() == Op::Result || expr.op() == Op::Load || !uses_result_from(expr, 0)) return expr;
+    std::vector<Expr> operands(expr.operands().begin(), expr.operands().end());
+    for (Expr& operand : operands) {
+      if (!is_shared(operand)) continue;
+      auto known = std::ranges::find(parts, operand);
+      if (known == parts.end()) known = parts.insert(known, operand);
+      operand = result(1 + static_cast<int>(known - parts.begin()), operand.type());
+    }
+    return expr.with_operands(std::move(operands));
+  });
+}
+
 }  // namespace
 
 Expr ComputedPixels::source_in(const Graph& graph, const Expr& body, const Value& input) {
@@ -45,16 +69,17 @@ Expr ComputedPixels::source_in(const Graph& graph, const Expr& body, const Value
 
 ComputedPixels::ComputedPixels(KernelWriter& kernel, const Product& product, const ptx::Value& image,
                                const ptx::Value& chunk)
-    : type_(product.type),
-      body_(unrounded(body_of_chunk(kernel.context(), product), type_)),
-      writer_(kernel, kLaneAxis, kLanes, ptx::Accuracy::Half),
-      axes_{image, chunk} {
-  writer_.preload(body_, {axes_}, ExpressionWriter::Sources::All);
+    : type_(product.type), writer_(kernel, kLaneAxis, kLanes, ptx::Accuracy::Half), site_{{image, chunk}, {{}}} {
+  std::vector<Expr> shared;
+  body_ = without_shared_parts(unrounded(body_of_chunk(kernel.context(), product), type_), shared);
+  for (const Expr& part : shared) site_.results.push_back(writer_.evaluate(part, site_));
 }
 
 void ComputedPixels::compute(const ptx::Address& chunk) const {
   ExpressionWriter writer = writer_;
-  ptx::store_vector(chunk, type_, writer.evaluate(body_, {axes_, {ptx::load_vector(chunk, type_, kLanes)}}));
+  ExpressionWriter::Site site = site_;
+  site.results[0] = ptx::load_vector(chunk, type_, kLanes);
+  ptx::store_vector(chunk, type_, writer.evaluate(body_, site));
 }
 
 Work ComputedPixels::work_of_chunks(const StepContext& context, const Product& product, double chunks) {

@@ -22,7 +22,7 @@ class ComputedPixels {
   DType type_;
   Expr body_;  // Result 0 is the source's element
   ExpressionWriter writer_;
-  ptx::Values axes_;
+  ExpressionWriter::Site site_;
 };
 
 }  // namespace kiln
