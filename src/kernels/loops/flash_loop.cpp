@@ -127,24 +127,58 @@ ptx::Value FlashLoop::bound_of(const Expr& bound, const ptx::Value& row) {
   return ptx::convert(evaluate_for_row(bound, row), ptx::Type::I32).assume_natural();
 }
 
-void FlashLoop::apply_score(const Expr& of_key, const ptx::Accumulators& products, const ptx::Value& first_key) {
+void FlashLoop::score_column(ExpressionWriter& writer, const Expr& score, const Values& key_axes,
+                             const ptx::Accumulators& products, int column) const {
+  const int lanes = score_lanes(attention_);
+  const ptx::Value last_row = frame_.size(frame_.group().extents[kRowAxis]) - 1;
+  for (int row = 0; row < 2 * products.row_tiles(); ++row) {
+    ExpressionWriter::Site site{{index(queries_.batch), ptx::min(own_row(row), last_row).assume_natural()}, {Values{}}};
+    site.axes.insert(site.axes.end(), key_axes.begin(), key_axes.end());
+    for (int next = 0; next < lanes; ++next) site.results[0].push_back(products.at(row, column + next).get());
+    const Values scores = writer.evaluate(score, site);
+    for (int next = 0; next < lanes; ++next) products.at(row, column + next).set(scores[next]);
+  }
+}
+
+// Keys beyond the last are scored as the last.
+void FlashLoop::score_any_tile(const Expr& of_key, const ptx::Accumulators& products, const Keys& keys) const {
   const int lanes = score_lanes(attention_);
   const Expr score = score_of_vector(frame_.context(), of_key);
   ExpressionWriter writer(frame_, kLaneAxis, lanes, ptx::Accuracy::Full);
-  const ptx::Value last_row = frame_.size(frame_.group().extents[kRowAxis]) - 1;
   const ptx::Value last_vector = index(end_key()) / lanes - 1;
   for (int column = 0; column < 2 * products.column_tiles(); column += lanes) {
-    const ptx::Value key = (index(first_key) + index(ptx::Accumulators::first_column())).assume_natural() / lanes +
+    const ptx::Value key = (index(keys.first) + index(ptx::Accumulators::first_column())).assume_natural() / lanes +
                            ptx::Accumulators::further_column(column) / lanes;
-    for (int row = 0; row < 2 * products.row_tiles(); ++row) {
-      ExpressionWriter::Site site{{index(queries_.batch), ptx::min(own_row(row), last_row).assume_natural(),
-                                   ptx::min(key, last_vector).assume_natural()},
-                                  {Values{}}};
-      for (int next = 0; next < lanes; ++next) site.results[0].push_back(products.at(row, column + next).get());
-      const Values scores = writer.evaluate(score, site);
-      for (int next = 0; next < lanes; ++next) products.at(row, column + next).set(scores[next]);
-    }
+    score_column(writer, score, {ptx::min(key, last_vector).assume_natural()}, products, column);
   }
+}
+
+// With the columns as constants in the expression, addresses differ by constants, and keys that share a bias load it
+// once.
+void FlashLoop::score_whole_tile(const Expr& of_key, const ptx::Accumulators& products, const Keys& keys) const {
+  constexpr int kPairsInRow = ptx::kMmaColumns / 2;
+  const int lanes = score_lanes(attention_);
+  const Shape& extents = frame_.group().extents;
+  const Index axes = axes_of(
+      Shape{extents[kBatchAxis], extents[kRowAxis], floor_div(attention_.keys, keys.count), kPairsInRow, lanes});
+  const Dim first_key = axes[2] * keys.count + axes[3] * 2 + axes[4];
+  const Values key_axes{index(keys.first.assume_natural() / keys.count), index(ptx::Accumulators::first_column() / 2)};
+  ExpressionWriter writer(frame_, kLaneAxis + 1, lanes, ptx::Accuracy::Full);
+  for (int column = 0; column < 2 * products.column_tiles(); column += lanes) {
+    const Dim key = first_key + ptx::Accumulators::further_column(column);
+    score_column(writer, of_key.at(Index{axes[0], axes[1], 0, key, 0}), key_axes, products, column);
+  }
+}
+
+void FlashLoop::apply_score(const Expr& score, const ptx::Accumulators& products, const Keys& keys) const {
+  const auto any = [&] { score_any_tile(score, products, keys); };
+  const auto whole = [&] { score_whole_tile(score, products, keys); };
+  if (attention_.cache || !score.uses_axis(kKeyAxis) || attention_.keys.range().min < keys.count) return any();
+  const Expr& end = attention_.end_key;
+  if (end.is_dim() && end.dim().is_multiple_of(keys.block_count)) return whole();
+  // Both forms take longer to compile than the generic plan may.
+  if (!frame_.context().specialized()) return any();
+  ptx::if_else(keys.count <= end_key() - keys.first, whole, any);
 }
 
 void FlashLoop::hide_unseen(const ptx::Accumulators& scores, const Keys& keys) {
@@ -168,10 +202,10 @@ void FlashLoop::hide_unseen(const ptx::Accumulators& scores, const Keys& keys) {
 }
 
 void FlashLoop::make_scores(const ptx::Accumulators& products, const Keys& keys) {
-  const auto apply = [&] { apply_score(attention_.score, products, keys.first); };
+  const auto apply = [&] { apply_score(attention_.score, products, keys); };
   if (clear_) {
     ptx::if_else((clear_->first <= keys.first) & (keys.count <= clear_->end - keys.first),
-                 [&] { apply_score(without_mask(attention_.score)->bare, products, keys.first); }, apply);
+                 [&] { apply_score(without_mask(attention_.score)->bare, products, keys); }, apply);
   } else if (!softmax_.takes_products()) {
     apply();
   }

@@ -43,7 +43,7 @@ class FlashLoop {
   const ptx::Value& end_key() const { return widest_.end; }
 
   struct Keys {
-    ptx::Value first;  // of the warp
+    ptx::Value first;  // of the warp; a multiple of `count`
     int count;
     int block_count;
   };
@@ -77,7 +77,11 @@ class FlashLoop {
   ptx::Value own_row(int number) const;
   ptx::Value evaluate_for_row(const Expr& expr, const ptx::Value& row);
   ptx::Value bound_of(const Expr& bound, const ptx::Value& row);
-  void apply_score(const Expr& of_key, const ptx::Accumulators& products, const ptx::Value& first_key);
+  void score_column(ExpressionWriter& writer, const Expr& score, const ptx::Values& key_axes,
+                    const ptx::Accumulators& products, int column) const;
+  void score_any_tile(const Expr& of_key, const ptx::Accumulators& products, const Keys& keys) const;
+  void score_whole_tile(const Expr& of_key, const ptx::Accumulators& products, const Keys& keys) const;
+  void apply_score(const Expr& score, const ptx::Accumulators& products, const Keys& keys) const;
   void hide_unseen(const ptx::Accumulators& scores, const Keys& keys);
 
   Frame& frame_;

@@ -93,6 +93,8 @@ std::vector<Strip> overlapping_strips(const Group& group) {
       most = rows > 4 ? 4 : 0;
     }
   }
+  // Along the window's last axis, what a strip shares is used up soonest. Along the others it may spill.
+  std::ranges::stable_sort(strips, {}, &Strip::spacing);
   return strips;
 }
 

@@ -42,11 +42,10 @@ ptx::Value in_doubt(const ptx::Value& is_sound, const std::function<ptx::Value()
 
 void report_redo(Frame& frame) {
   constexpr int kSamples = KernelReports::kSampledBlocks;
-  const auto wide = [](const ptx::Value& number) { return ptx::convert(number, ptx::Type::I64); };
   const ptx::Value thread = ptx::thread_index();
   // In a short kernel all the others wait for one such block, so it counts for all.
   constexpr int kFewBlocksOfProcessor = 4;
-  const ptx::Value is_sampled = (wide(thread) * wide(ptx::block_count()) / kSamples == wide(ptx::block_index())) |
+  const ptx::Value is_sampled = (thread * (ptx::block_count() / kSamples) == ptx::block_index()) |
                                 (ptx::block_count() <= kFewBlocksOfProcessor * frame.context().machine().processors);
   const size_t slot = KernelReports::slot_of(frame.context().identity());
   const ptx::Address start = frame.reports();
