@@ -95,7 +95,7 @@ Value operator+(const Value& a, const Value& b) {
   if (in.are_integer_constants()) return in.integer(in.left() + in.right());
   if (in.are_float_constants()) return in.real(in.a.real() + in.b.real());
   if (in.b.is(0)) return in.a;
-  return in.instruction("add").assume_natural(in.are_natural());
+  return noted_as_sum(in.instruction("add"), in.a, 1, in.b).assume_natural(in.are_natural());
 }
 
 Value operator-(const Value& a, const Value& b) {
@@ -111,7 +111,8 @@ Value operator*(const Value& a, const Value& b) {
   if (in.are_float_constants()) return in.real(in.a.real() * in.b.real());
   if (in.b.is(0)) return in.b;
   if (in.b.is(1) || (is_float(in.type) && in.b.is_constant() && in.b.real() == 1)) return in.a;
-  return in.instruction(is_float(in.type) ? "mul" : "mul.lo").assume_natural(in.are_natural());
+  return noted_as_sum(in.instruction(is_float(in.type) ? "mul" : "mul.lo"), in.a, in.b, 0)
+      .assume_natural(in.are_natural());
 }
 
 Value operator/(const Value& a, const Value& b) {
@@ -230,7 +231,7 @@ Value fma(const Value& a, const Value& b, const Value& c) {
   const Value addend = typed(c, type);
   if (is_float(type)) return pure(format("fma.rn.{}", suffix_of(type)), type, {in.a, in.b, addend});
   if (in.a.is_constant() || in.b.is(0) || in.b.is(1) || addend.is(0)) return in.a * in.b + addend;
-  return pure(format("mad.lo.{}", suffix_of(type)), type, {in.a, in.b, addend})
+  return noted_as_sum(pure(format("mad.lo.{}", suffix_of(type)), type, {in.a, in.b, addend}), in.a, in.b, addend)
       .assume_natural(in.are_natural() && addend.is_natural());
 }
 

@@ -25,6 +25,15 @@ size_t register_class(Type type) {
   return kClassOfType[static_cast<size_t>(type)];
 }
 
+// An I32 that is `factor * times + term`, in which the constants that were added amount to `addend`.
+struct Sum {
+  Value factor;
+  Value times;
+  Value term;
+  int64_t addend = 0;
+  int depth = 0;
+};
+
 }  // namespace
 
 struct Builder::State {
@@ -41,6 +50,7 @@ struct Builder::State {
   std::unordered_map<std::string, Value> specials;
   std::unordered_map<std::string, Value> computed;
   std::vector<std::string> computed_order;
+  std::unordered_map<int64_t, Sum> sums;  // by register
 };
 
 namespace {
@@ -70,6 +80,19 @@ void in_scope(const Body& body) {
 
 void move(const Value& to, const Value& from) {
   emit(format("mov.{} {}, {}", kRegisterClasses[register_class(to.type())].declared_type, to, typed(from, to.type())));
+}
+
+Sum sum_in(const Value& x) {
+  if (x.is_constant()) return {.addend = x.integer()};
+  const auto known = state().sums.find(x.integer());
+  return known == state().sums.end() ? Sum{} : known->second;
+}
+
+Value without_addend(const Value& x) {
+  const Sum sum = sum_in(x);
+  if (sum.addend == 0) return x;
+  if (x.is_constant()) return Value::integer(Type::I32, 0);
+  return fma(sum.times.is_constant() ? without_addend(sum.factor) : sum.factor, sum.times, without_addend(sum.term));
 }
 
 }  // namespace
@@ -219,6 +242,25 @@ Value pure(std::string_view opcode, Type result, std::initializer_list<Value> op
   kernel.computed.emplace(key, value);
   kernel.computed_order.push_back(std::move(key));
   return value;
+}
+
+Value noted_as_sum(const Value& result, const Value& factor, const Value& times, const Value& term) {
+  constexpr int kDeepest = 6;
+  constexpr int64_t kLargestAddend = 1 << 22;
+  if (result.type() != Type::I32) return result;
+  const Sum of_factor = times.is_constant() ? sum_in(factor) : Sum{};
+  const Sum of_term = sum_in(term);
+  const Sum sum{factor, times, term, (times.is_constant() ? of_factor.addend * times.integer() : 0) + of_term.addend,
+                std::max(of_factor.depth, of_term.depth) + 1};
+  if (sum.addend != 0 && std::abs(sum.addend) < kLargestAddend && sum.depth <= kDeepest)
+    state().sums.emplace(result.integer(), sum);
+  return result;
+}
+
+// A negative addend stays, since the rest might then exceed 32 bits.
+std::pair<Value, int64_t> split_addend(const Value& index) {
+  const int64_t addend = index.type() == Type::I32 ? sum_in(index).addend : 0;
+  return addend > 0 ? std::pair{without_addend(index), addend} : std::pair{index, int64_t{0}};
 }
 
 Value special(std::string_view name, Type type) {

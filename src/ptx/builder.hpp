@@ -155,6 +155,10 @@ Value new_register(Type type);
 Value to_register(const Value& value);
 // `opcode result, operands...` for an instruction whose result depends on its operands alone.
 Value pure(std::string_view opcode, Type result, std::initializer_list<Value> operands);
+// The assembler cannot move a constant out of a 32-bit index that is widened, so it computes each address anew. These
+// keep track of the constants in `factor * times + term`, and give an index as a rest plus a constant.
+Value noted_as_sum(const Value& result, const Value& factor, const Value& times, const Value& term);
+std::pair<Value, int64_t> split_addend(const Value& index);
 // Reads a special register or a symbol's address, once, at the kernel's start.
 Value special(std::string_view name, Type type);
 // For an instruction that needs a newer PTX than the target's usual one, as 10 * major + minor.

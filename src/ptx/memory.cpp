@@ -83,7 +83,9 @@ Address Address::operator+(const Value& bytes) const {
 Address Address::element(const Value& index, int element_bytes) const {
   if (index.is_constant()) return *this + index.integer() * element_bytes;
   if (space == Space::Shared || bits_of(index.type()) == 64) return *this + index * element_bytes;
-  return {space, pure(format("mad.wide.{}", suffix_of(index.type())), Type::U64, {index, element_bytes, base}), offset};
+  const auto [rest, addend] = split_addend(index);
+  const Value start = pure(format("mad.wide.{}", suffix_of(index.type())), Type::U64, {rest, element_bytes, base});
+  return Address{space, start, offset} + addend * element_bytes;
 }
 
 Value Address::value() const { return base + offset; }
