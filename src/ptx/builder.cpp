@@ -51,6 +51,7 @@ struct Builder::State {
   std::unordered_map<std::string, Value> computed;
   std::vector<std::string> computed_order;
   std::unordered_map<int64_t, Sum> sums;  // by register
+  bool shares_addresses = true;
 };
 
 namespace {
@@ -220,6 +221,7 @@ std::string Builder::finish(const Header& header) { return list(header).text(); 
 const Isa& target() { return state().target; }
 
 void require_ptx_version(int version) { state().ptx_version = std::max(state().ptx_version, version); }
+void compute_each_address() { state().shares_addresses = false; }
 void require_exact_architecture() { state().architecture = format("sm_{}a", target().sm); }
 
 Value new_register(Type type) { return Value::in_register(type, state().register_counts[register_class(type)]++); }
@@ -259,7 +261,7 @@ Value noted_as_sum(const Value& result, const Value& factor, const Value& times,
 
 // A negative addend stays, since the rest might then exceed 32 bits.
 std::pair<Value, int64_t> split_addend(const Value& index) {
-  const int64_t addend = index.type() == Type::I32 ? sum_in(index).addend : 0;
+  const int64_t addend = index.type() == Type::I32 && state().shares_addresses ? sum_in(index).addend : 0;
   return addend > 0 ? std::pair{without_addend(index), addend} : std::pair{index, int64_t{0}};
 }
 

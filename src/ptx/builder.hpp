@@ -148,6 +148,9 @@ void do_while(const std::function<Value()>& body);  // repeats while the body gi
 void for_range(const Value& begin, const Value& end, const Value& step, const std::function<void(const Value&)>& body);
 void exit_if(const Value& condition);
 
+// From here on, neighbouring accesses share no address. That takes more instructions, and a few registers less.
+void compute_each_address();
+
 // Raw instructions, for the vocabulary in this folder. Generators use that vocabulary instead.
 std::string_view suffix_of(Type type);       // such as "s32"
 Value typed(const Value& value, Type type);  // gives a literal its type, and checks any other value's

@@ -182,6 +182,7 @@ class HaloConv {
     const ptx::Values tile = frame_.unflatten(number, grid_);
     const int column_tiles = tiling_.columns / ptx::kMmaColumns;
     const int accumulators = 4 * tiling_.row_tiles() * column_tiles;
+    if (accumulators > 96) ptx::compute_each_address();
     const auto make_epilogue = [&] {
       return Epilogue(
           frame_,

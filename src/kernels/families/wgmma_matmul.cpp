@@ -191,6 +191,7 @@ class WgmmaMatMul {
     const int in_flight = has_spare_registers           ? std::max(tiling_.accumulators(), 32)
                           : tiling_.accumulators() > 96 ? 16
                                                         : 32;
+    if (in_flight < 32) ptx::compute_each_address();
     Epilogue epilogue(
         frame_,
         {tiling_.rows(), tiling_.columns, tiling_.row_tiles, column_tiles, run_, ptx::kWarpgroupRows, in_flight},
