@@ -201,13 +201,15 @@ def test_a_loop_stops_within_100_ms(way):
 @pytest.mark.gpu
 @ways
 def test_a_long_chain_of_kernels_stops_within_100_ms(way):
-    """Each of the 600 products turns the columns by one place."""
-    g, size = Graph(), 4096
-    y, turn = g.input("x", np.float16, ["rows", size]), g.input("turn", np.float16, [size, size])
+    """Each of the 600 products turns the columns by one place. The rows are repeated on the GPU, to spare the host."""
+    g, size, copies = Graph(), 4096, 512
+    rows, turn = g.input("x", np.float16, ["rows", size]), g.input("turn", np.float16, [size, size])
+    y = g.Tile(rows, np.int64([copies, 1]))
     for _ in range(600):
         y = g.Abs(g.MatMul(y, turn))
-    run, stop, resume = way(g.model(g.Identity(y, outputs=["y"])))
-    x = np.abs(random([8 * size, size], np.float16))
+    y = g.ReduceMax(g.Reshape(y, np.int64([copies, -1, size])), np.int64([0]), keepdims=0, outputs=["y"])
+    run, stop, resume = way(g.model(y))
+    x = np.abs(random([64, size], np.float16))
     feeds = {"x": x, "turn": np.roll(np.eye(size, dtype=np.float16), 1, axis=1)}
     for _ in range(2):
         assert_close(run(feeds), np.roll(x, 600, axis=1), 0)
