@@ -207,11 +207,11 @@ def test_a_long_chain_of_kernels_stops_within_100_ms(way):
     y = g.Tile(rows, np.int64([copies, 1]))
     for _ in range(600):
         y = g.Abs(g.MatMul(y, turn))
-    y = g.ReduceMax(g.Reshape(y, np.int64([copies, -1, size])), np.int64([0]), keepdims=0, outputs=["y"])
-    run, stop, resume = way(g.model(y))
+    y = g.Reshape(y, np.int64([copies, -1, size]))
+    run, stop, resume = way(g.model(g.Concat(g.ReduceMin(y, [0]), g.ReduceMax(y, [0]), axis=0, outputs=["y"])))
     x = np.abs(random([64, size], np.float16))
     feeds = {"x": x, "turn": np.roll(np.eye(size, dtype=np.float16), 1, axis=1)}
     for _ in range(2):
-        assert_close(run(feeds), np.roll(x, 600, axis=1), 0)
+        assert_close(run(feeds), np.roll([x, x], 600, axis=2), 0)
         assert seconds_to_stop(lambda: run(feeds), stop) < 0.1
         resume()
