@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import onnxruntime_ep_kiln as kiln
+from bench.measure import l2_error
 from support import Graph, cpu_session, kiln_session
-from support.published import fetch, published, with_floats_as
+from support.published import PIPER, WHISPER_DECODER, WHISPER_ENCODER, fetch, published, unit_embeddings, with_floats_as
 
 tokenizers = pytest.importorskip("tokenizers")
 pytestmark = [pytest.mark.full, pytest.mark.needs_sm(86)]
@@ -45,7 +46,7 @@ class GeForce:
         widened = {key: x.astype(np.float32) if x.dtype == np.float16 else x for key, x in feeds.items()}
         expected = self.oracle.run(None, widened)[0]
         assert actual.shape == expected.shape
-        error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+        error = l2_error(actual, expected)
         promoted = sum(path.read_text().count(" promoted") for path in self.folder.glob("*_steps.txt"))
         redone = kiln.statistics(self.session)[0]["steps_redone"]
         print(f"\n{label}: L2 error {error:.3%}, {promoted} promoted steps, {redone} redone")
@@ -71,8 +72,7 @@ def test_minilm_ranks_sentences(tmp_path, dtype):
     feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
 
     def ranking(hidden):
-        total = (hidden * mask[..., None]).sum(axis=1)
-        units = total / np.linalg.norm(total, axis=1, keepdims=True)
+        units = unit_embeddings(hidden, mask)
         return np.argsort(units[1:] @ units[0]).tolist()
 
     actual, expected = in_type(published("minilm", np.float32), dtype, tmp_path).run("MiniLM", feeds, 5e-3)
@@ -126,7 +126,7 @@ def test_distilgpt2_predicts_each_token_of_a_text(tmp_path, dtype):
 
 def piper():
     """The voice, and its inputs for the sentence, without noise."""
-    repository, file = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    repository, file = PIPER
     numbers = json.loads(Path(fetch(repository, f"{file}.json")).read_text("utf-8"))["phoneme_id_map"]
     ids = np.array([[numbers[each][0] for each in "_".join(f"^{PHONEMES}$")]], np.int64)
     feeds = {"input": ids, "input_lengths": np.array([ids.size]), "scales": np.array([0, 1, 0], np.float32)}
@@ -165,8 +165,8 @@ def transcribe(decoder, encoded):
 def test_whisper_hears_that_sentence(tmp_path):
     voice, feeds = piper()
     features = whisper_features(cpu_session(voice).run(None, feeds)[0].ravel(), 22050)
-    encoder = GeForce(fetch("Xenova/whisper-tiny", "onnx/encoder_model.onnx"), tmp_path)
+    encoder = GeForce(fetch(*WHISPER_ENCODER), tmp_path)
     actual, expected = encoder.run("Whisper's encoder", {"input_features": features}, 2e-2)
-    file = fetch("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx")
+    file = fetch(*WHISPER_DECODER)
     assert transcribe(cpu_session(file), expected) == SPOKEN
     assert transcribe(kiln_session(file, kiln_card="rtx3060", kiln_specialize="eager"), actual) == SPOKEN

@@ -19,7 +19,7 @@ from support import (
     random,
     to_device,
 )
-from support.published import published, with_floats_as
+from support.published import published, unit_embeddings, with_floats_as
 
 # The tolerances are for a whole network. TF32 and fp16 both keep 10 bits: rounding only the operands of ResNet's
 # convolutions to that, on the CPU, moves a logit by up to 0.5% of the logits' typical size.
@@ -89,11 +89,6 @@ def pictures(batch, height, width):
     """Blocks of colour with some grain, which give clearer classes than noise does."""
     blocks = random([batch, 3, height // 16 + 1, width // 16 + 1]).repeat(16, 2).repeat(16, 3)
     return blocks[:, :, :height, :width] + random([batch, 3, height, width], scale=0.2)
-
-
-def unit_embeddings(hidden, mask):
-    total = (hidden.astype(np.float64) * mask[..., None]).sum(axis=1)
-    return total / np.linalg.norm(total, axis=1, keepdims=True)
 
 
 @pytest.mark.parametrize(("dtype", "options", "tolerance"), MODES)

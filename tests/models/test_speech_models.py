@@ -13,7 +13,7 @@ import onnxruntime as ort
 import pytest
 
 from support import check, is_simulated, partitions, random
-from support.published import fetch
+from support.published import PIPER, WHISPER_DECODER, WHISPER_ENCODER, fetch
 
 FUSES_BRANCHES = tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 27)
 slow_when_simulated = pytest.mark.full if is_simulated() else lambda test: test
@@ -52,17 +52,13 @@ def test_piper_speaks_as_the_cpu_does():
         ids = random([1, count], np.int64, low=3, high=60)
         return {"input": ids, "input_lengths": np.array([count]), "scales": np.array([0, 0.5, 0], np.float32)}
 
-    model = fetch("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    model = fetch(*PIPER)
     check_whole(model, *map(phonemes, (3, 7) if is_simulated() else (3, 61, 200)), tolerance=1e-3)
 
 
 @slow_when_simulated
 def test_whisper_encoder():
-    check_whole(
-        fetch("Xenova/whisper-tiny", "onnx/encoder_model.onnx"),
-        {"input_features": random([1, 80, 3000])},
-        tolerance=1e-3,
-    )
+    check_whole(fetch(*WHISPER_ENCODER), {"input_features": random([1, 80, 3000])}, tolerance=1e-3)
 
 
 @slow_when_simulated
@@ -82,7 +78,7 @@ def test_whisper_decoder_with_and_without_its_cache(tmp_path, has_data_file):
                 feeds[f"past_key_values.{layer}.encoder.{kind}"] = random([1, 6, frames * (past > 0), 64], seed=seed)
         return feeds
 
-    model = fetch("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx")
+    model = fetch(*WHISPER_DECODER)
     if has_data_file:  # as a larger one must have
         loaded = onnx.load_from_string(model) if isinstance(model, bytes) else onnx.load(model)
         onnx.save(loaded, model := tmp_path / "decoder.onnx", save_as_external_data=True, location="decoder.onnx_data")

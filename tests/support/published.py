@@ -16,12 +16,11 @@ from onnx import numpy_helper
 from .compact import compact, expand
 from .graphs import Graph, onnx_type
 
+PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+WHISPER_ENCODER = "Xenova/whisper-tiny", "onnx/encoder_model.onnx"
+WHISPER_DECODER = "Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx"
 # With the size from which a weight is replaced by a seeded one when the model is written to a folder.
-SPEECH_MODELS = [
-    ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx", 2**31),
-    ("Xenova/whisper-tiny", "onnx/encoder_model.onnx", 100_000),
-    ("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx", 100_000),
-]
+SPEECH_MODELS = [(*PIPER, 2**31), (*WHISPER_ENCODER, 100_000), (*WHISPER_DECODER, 100_000)]
 
 
 def fetch(repository, file):
@@ -97,6 +96,11 @@ def _load(name):
 
 def published(name, dtype):
     return with_floats_as(_load(name), dtype)
+
+
+def unit_embeddings(hidden, mask):
+    total = (hidden.astype(np.float64) * mask[..., None]).sum(axis=1)
+    return total / np.linalg.norm(total, axis=1, keepdims=True)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from bench.catalog import NAMES
 from bench.options import ROOT
 from support import Graph
 from support.plans import outline
-from support.published import fetch
+from support.published import PIPER, fetch
 
 CARDS = {"rtx3060": 28, "rtx5070": 48, "h100": 132}
 
@@ -93,7 +93,7 @@ TOKENS = dict.fromkeys(["input_ids", "attention_mask", "token_type_ids"], (32, 1
 PUBLISHED = [
     ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx", TOKENS),
     ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx", {"input_ids": (1, 100)}),
-    ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx", {"input": (1, 169)}),
+    (*PIPER, {"input": (1, 169)}),
 ]
 
 
