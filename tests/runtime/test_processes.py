@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import onnx
 import pytest
 
-from support import random
+from support import device, random
 from support.examples import affine_model
 from support.processes import run_python
 
@@ -83,15 +83,17 @@ def test_a_process_ends_cleanly_during_background_work(ending):
     run_python(SESSION + code + ending, timeout=60)
 
 
-@pytest.mark.simulator
 def test_static_objects_of_the_host_may_release_a_session(linux, tmp_path):
     """They are destroyed after any that Kiln makes. The C library overwrites all memory that is freed."""
     onnx.save(affine_model(), tmp_path / "model.onnx")
     random([3, 8]).tofile(tmp_path / "x")
     start = [("load=", linux.onnxruntime), "start", ("open-on-cpu=", tmp_path / "model.onnx")]
     start += [("input=x:1:3x8:", tmp_path / "x"), ("run=", tmp_path)]
-    at_exit = ["at-exit=release", "at-exit=contexts"]
+    at_exit = ["at-exit=release"]
     steps = [("register=", linux.plugin), ("open=", tmp_path / "model.onnx"), ("run=", tmp_path)]
-    steps += [("load=", linux.plugin.with_name("libkiln_sim.so"))]
+    if device.is_simulated():  # only that driver can count what is left
+        at_exit.append("at-exit=contexts")
+        steps.append(("load=", linux.simulator))
     tunables = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.perturb=165"
-    assert linux.run("ort_host", *start, *at_exit, *steps, GLIBC_TUNABLES=tunables).stdout == "contexts: 0\n"
+    ended = linux.run("ort_host", *start, *at_exit, *steps, GLIBC_TUNABLES=tunables)
+    assert ended.stdout == ("contexts: 0\n" if device.is_simulated() else "")

@@ -54,10 +54,17 @@ def two_sums(x):
     return np.cumsum(np.cumsum(x)).astype(np.float32)
 
 
-@pytest.mark.simulator
-def test_memory_that_the_arena_holds_is_taken_without_a_second_run():
+@pytest.mark.parametrize(
+    ("rows", "spare_bytes", "arena_bytes"),
+    [
+        pytest.param(1 << 13, 128 << 10, 64 << 20, marks=pytest.mark.simulator, id="simulated"),
+        # A real card hands out pages of 2 MiB. No other test may run while it is full.
+        pytest.param(1 << 20, 16 << 20, 512 << 20, marks=[pytest.mark.gpu, pytest.mark.full], id="real"),
+    ],
+)
+def test_memory_that_the_arena_holds_is_taken_without_a_second_run(rows, spare_bytes, arena_bytes):
     text = f"""g (float[8] x, bool[8] keep) => (float[8] y, float z)
-        <int64 zero = {{0}}, int64[2] rows = {{8192, 1}}> {{
+        <int64 zero = {{0}}, int64[2] rows = {{{rows}, 1}}> {{
         {TWO_SUMS}  {PICKED}  wide = Expand(picked, rows)  sums = CumSum(wide, zero)
         z = ReduceMax<keepdims=0>(sums) }}"""
     code = f"""
@@ -67,14 +74,14 @@ def test_memory_that_the_arena_holds_is_taken_without_a_second_run():
 
         run = in_onnx_runtime(parse({text!r}))
         state, keep, z = to_device(np.ones(8, "f")), to_device(np.ones(8, bool)), to_device(np.float32(0))
-        empty_on_device([16 << 20], np.float32)
+        empty_on_device([{arena_bytes}], np.uint8)
         with cuda.primary_context():
-            cuda._made_by("cuMemAlloc_v2", cuda.c_size_t(cuda.free_bytes() - (128 << 10)))
-        before = cuda.live_bytes()
+            cuda._made_by("cuMemAlloc_v2", cuda.c_size_t(cuda.free_bytes() - {spare_bytes}))
+        before = cuda.free_bytes()
         run(x=state, keep=keep, y=state, z=z)
-        assert cuda.live_bytes() < before
+        assert cuda.free_bytes() > before + {arena_bytes // 2}
         assert_close(from_device(state), two_sums(np.ones(8)), 0)
-        assert from_device(z) == 120 * 8192
+        assert from_device(z) == 120 * {rows}
     """
     run_python(code, KILN_SIM_MEMORY_MB=128)
 
