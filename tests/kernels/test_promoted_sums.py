@@ -154,6 +154,23 @@ def test_columns_whose_terms_cancel_keep_their_digits(tmp_path, case, tactic):
     assert promoted(tmp_path, case, tactic).check(a + 100, b / 8)
 
 
+@each_kernel(Product, Convolution)
+def test_rows_that_are_alike_are_not_redone_by_chance(tmp_path, case, tactic):
+    runner, (a, b) = promoted(tmp_path, case, tactic), operands(case)
+    shared = a[:1] if isinstance(case, Product) else a[..., :1, :1]
+    assert not runner.check(shared + a / 100, b)
+
+
+@each_kernel(Product)
+@pytest.mark.parametrize(("noise", "quiet_columns"), [(1, np.s_[85]), (0, np.s_[::2])], ids=["varied", "alike"])
+def test_quiet_columns_are_noticed(tmp_path, case, tactic, noise, quiet_columns):
+    a, b = operands(case)
+    a = np.tile(a[:1, :256] + noise * a[:, :256], 3)[:, :520]
+    b[256:512, quiet_columns] = b[256:512, quiet_columns] / 100 - b[:256, quiet_columns]
+    b[512:] = 0
+    assert promoted(tmp_path, case, tactic).check(a, b)
+
+
 def test_a_last_tile_with_one_row_is_not_redone_by_chance(tmp_path):
     class Ragged(Product):
         shapes = ([65, 1024], [1024, 512])

@@ -177,6 +177,29 @@ ptx::Value Summation::has_result_below(const ptx::Value& least, const Values& co
   return is_below;
 }
 
+// Rows that are alike, as in padding or a flat part of an image, are one sample, and a few of its results are small by
+// chance. Then it takes a third of the columns.
+ptx::Value Summation::is_cancelling_beyond_chance() const {
+  Values is_loaded;
+  for (int row = 0; row < 2 * sums_.row_tiles(); ++row) is_loaded.push_back(is_row_loaded(row));
+  // Positive where the columns that count outnumber their share of all.
+  ptx::Value cancelled = 0;
+  ptx::Value steady = 0;
+  for (int column = 0; column < 2 * sums_.column_tiles(); ++column) {
+    Values sizes;
+    for (int row = 0; row < 2 * sums_.row_tiles(); ++row)
+      sizes.push_back(ptx::select(is_loaded[row], ptx::abs(sums_.at(row, column).get()), kInfinity));
+    const ptx::Value least = ptx::reduce_lanes(ptx::fold(sizes, ptx::min), ptx::min, 4);
+    const ptx::Value peak = column_peak(column);
+    const ptx::Value slice = ptx::reduce_lanes(slice_peak(column), ptx::max, 4);
+    const ptx::Value exists = ptx::select(slice > 0.0F, 1, 0);
+    cancelled = cancelled + ptx::select(slice > peak * kMostCancelling, 3, 0) - exists;
+    steady = steady + ptx::select(least * 2.0F > peak, 4, 0) - exists;
+  }
+  const ptx::Combine add = [](const ptx::Value& a, const ptx::Value& b) { return a + b; };
+  return (ptx::reduce_lanes(cancelled, add, 1, 4) > 0) | (ptx::reduce_lanes(steady, add, 1, 4) < 0);
+}
+
 // An overflow leaves a sum that is not finite. A column that is far smaller than its slices has kept little but their
 // rounding errors.
 ptx::Value Summation::has_overflowed_or_cancelled() const {
@@ -186,7 +209,8 @@ ptx::Value Summation::has_overflowed_or_cancelled() const {
   ptx::Value has_cancelled = false;
   for (int column = 0; column < 2 * sums_.column_tiles(); ++column)
     has_cancelled = has_cancelled | (slice_peak(column) > column_peak(column) * kMostCancelling);
-  return ~(total < kInfinity) | (has_cancelled & (loaded_rows() >= kLeastLines));
+  const auto is_significant = [&] { return (loaded_rows() >= kLeastLines) & is_cancelling_beyond_chance(); };
+  return ~(total < kInfinity) | in_doubt(~has_cancelled, is_significant);
 }
 
 // Whether the lane's own sums show that none of its columns is small, has cancelled or has overflowed.
