@@ -160,6 +160,24 @@ void run_dense(const Suppress& /*suppress*/, Inputs in, Outputs out) {
   }
 }
 
+void run_dense(const QuantizeRows& quantize, Inputs in, Outputs out) {
+  const int64_t depth = out[0].tensor.shape[1];
+  std::vector<double> line(depth);
+  for (int64_t row = 0; row < out[0].tensor.shape[0]; ++row) {
+    for (int64_t k = 0; k < depth; ++k) line[k] = element_of(in[0], row * depth + k).real / quantize.block;
+    for (int64_t place = 1; place < quantize.block; place *= 4) {
+      const std::vector<double> x = line;
+      for (int64_t k = 0; k < depth; ++k) line[k] = x[k] + x[k ^ place] + x[k ^ 2 * place] - x[k ^ 3 * place];
+    }
+    double peak = 0;
+    for (const double x : line) peak = std::isnan(x) ? x : std::max(peak, std::abs(x));
+    const double factor = QuantizeRows::kLargestCode / std::max<double>(peak, QuantizeRows::kLeastPeak);
+    for (int64_t k = 0; k < depth; ++k)
+      out[0].set(row * depth + k, convert({DType::F64, 0, std::nearbyint(line[k] * factor)}, DType::I8));
+    out[1].set(row, convert({DType::F64, 0, peak}, DType::F32));
+  }
+}
+
 void run_dense(const Recurrence& recurrence, Inputs in, Outputs out) {
   for (int64_t direction = 0; direction < in[0].shape[2]; ++direction) {
     for (int64_t sequence = 0; sequence < in[0].shape[1]; ++sequence)

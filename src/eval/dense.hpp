@@ -16,6 +16,7 @@ void run_dense(const Sort& sort, Inputs in, Outputs out);
 void run_dense(const Scatter& scatter, Inputs in, Outputs out);
 void run_dense(const Compact& compact, Inputs in, Outputs out);
 void run_dense(const Suppress& suppress, Inputs in, Outputs out);
+void run_dense(const QuantizeRows& quantize, Inputs in, Outputs out);
 void run_dense(const Recurrence& recurrence, Inputs in, Outputs out);
 
 }  // namespace kiln::eval

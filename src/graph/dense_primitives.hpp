@@ -41,6 +41,17 @@ struct Compact {};
 // kept unless its intersection over union with one that was kept exceeds the threshold.
 struct Suppress {};
 
+// Floats, of any shape -> as many I8 codes [rows, depth], and what each row's largest code stands for, as F32 [rows].
+// Each block of a row is first multiplied by a Hadamard matrix and divided by its length, which cannot overflow. The
+// matrix is a Kronecker power of the 4 x 4 one of ones with -1 on its antidiagonal. Its rows have equal sums, so an
+// offset makes no outlier.
+struct QuantizeRows {
+  static constexpr int kMostDepth = 1 << 15;  // a row stays in registers
+  static constexpr float kLargestCode = 127;
+  static constexpr float kLeastPeak = 1e-30F;
+  int block;  // 16, 64 or 256, which divides the constant depth
+};
+
 // drive [steps, batch, directions, gates, units], weights [directions, gates, units, units], initial states
 // [states, directions, batch, units], I32 lengths [batch], and optionally parameters [count, directions, units]
 // -> state 0 after each step [steps, directions, batch, units], and the final states, unless there are no steps.

@@ -118,6 +118,12 @@ static_assert(std::is_empty_v<Compact> && std::is_empty_v<Suppress>);
 std::string_view for_each_field(MaybeConst<Compact> auto&, auto&&) { return "compact"; }
 std::string_view for_each_field(MaybeConst<Suppress> auto&, auto&&) { return "suppress"; }
 
+std::string_view for_each_field(MaybeConst<QuantizeRows> auto& quantize, auto&& visit) {
+  auto& [block] = quantize;
+  visit("block", block);
+  return "quantize_rows";
+}
+
 std::string_view for_each_field(MaybeConst<Recurrence> auto& recurrence, auto&& visit) {
   auto& [inputs, phases, backward, is_exact] = recurrence;
   visit("states", inputs.states), visit("gates", inputs.gates), visit("backward", backward), visit("exact", is_exact);

@@ -15,8 +15,9 @@
 
 namespace kiln {
 
-using Primitive = std::variant<Map, Reduce, MatMul, ScaledMatMul, Conv, Attention, ReadBack, Scan, Sort, Scatter,
-                               Compact, Suppress, Recurrence, CustomCall, LinearAttention, CausalConv, RoutedMatMul>;
+using Primitive =
+    std::variant<Map, Reduce, MatMul, ScaledMatMul, Conv, Attention, ReadBack, Scan, Sort, Scatter, Compact, Suppress,
+                 QuantizeRows, Recurrence, CustomCall, LinearAttention, CausalConv, RoutedMatMul>;
 
 // The most values that one expression loads. A kernel's parameters have 4 KiB, and hold the address of each.
 inline constexpr size_t kMostOperands = 32;

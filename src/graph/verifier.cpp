@@ -84,6 +84,7 @@ class Verifier {
     }
     if (std::holds_alternative<Compact>(primitive)) expect_ranks({rank}, {1, 0});
     if (std::holds_alternative<Suppress>(primitive)) expect_ranks({3, 2, 0, 0}, {2});
+    if (std::holds_alternative<QuantizeRows>(primitive)) expect_ranks({rank}, {2, 1});
     if (std::holds_alternative<Recurrence>(primitive)) {
       expect_ranks(node.inputs.size() > 4 ? std::vector{5, 4, 4, 1, 3} : std::vector{5, 4, 4, 1}, {4, 4});
     }

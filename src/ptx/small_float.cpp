@@ -91,6 +91,11 @@ Value permute_bytes(const Value& low, const Value& high, const Value& selector) 
   return pure("prmt.b32", Type::U32, {typed(low, Type::U32), typed(high, Type::U32), typed(selector, Type::U32)});
 }
 
+Value low_bytes(std::span<const Value> words, int first, int step) {
+  const auto pair = [&](int number) { return permute_bytes(words[number], words[number + step], 0x0040U); };
+  return permute_bytes(pair(first), pair(first + 2 * step), 0x5410U);
+}
+
 Value to_byte(const Value& x, DType type, bool rounds_to_even) {
   const bool has_sign = type == DType::I8;
   return pure(format("cvt.{}.{}8.f32", rounds_to_even ? "rni" : "rzi", has_sign ? 's' : 'u'),

@@ -29,5 +29,7 @@ Value to_byte(const Value& x, DType type, bool rounds_to_even);
 
 // Each of the selector's four low nibbles names a byte of the result: 0 to 3 are those of `low`, 4 to 7 of `high`.
 Value permute_bytes(const Value& low, const Value& high, const Value& selector);
+// The low bytes of four words that lie `step` apart.
+Value low_bytes(std::span<const Value> words, int first, int step);
 
 }  // namespace kiln::ptx

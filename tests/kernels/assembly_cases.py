@@ -122,6 +122,7 @@ def dump_cheaper_products(folder):
     winograd = {"kiln_precision": "fp16", "kiln_tactic_filter": "winograd"}
     kiln_session(convolution(np.float16, [8, 64, 64, 64], 64, 1), **winograd, **options)
     kiln_session(attention(np.float16, [1, 8, 2048, 128]), kiln_precision="int8", **options)
+    kiln_session(linear(np.float16, 256, 3072, 512), kiln_precision="int8", **options)
     kiln_session(decoder_layer(512, 128, True), kiln_precision="int8", kiln_tactic_filter="int8", **options)
     g = Graph(23)
     causal = g.Attention(*(g.input(name, np.float16, [1, 8, 2048, 64]) for name in "qkv"), is_causal=1)

@@ -36,9 +36,11 @@ def in_eight_bits(rows, block):
     return np.round(rows / step) * step
 
 
-@pytest.mark.parametrize(("dtype", "columns", "block"), [(HALF, 520, 64), (np.float32, 520, 64), (HALF, 3072, 256)])
-def test_rotation_tames_outliers_in_rows_of_any_scale(dtype, columns, block, target_sm):
-    x, weights = random([21, 512]), random([512, columns], dtype, scale=0.05)
+@pytest.mark.parametrize(
+    ("dtype", "depth", "block"), [(HALF, 576, 64), (np.float32, 576, 64), (HALF, 512, 256), (HALF, 4352, 256)]
+)
+def test_rotation_tames_outliers_in_rows_of_any_scale(dtype, depth, block, target_sm):
+    x, weights = random([21, depth]), random([depth, 520], dtype, scale=0.05)
     x[:, [7, 300]] *= 60
     x = (x * 2.0 ** np.arange(-13, 8)[:, None]).astype(dtype)
     exact = x.astype(np.float64) @ weights
@@ -56,6 +58,14 @@ def test_zeros_stay_zero_and_nan_stays_in_its_row():
     (result,) = session.run(None, {"x": x})
     assert (result[1] == 0).all() and np.isnan(result[2]).all() and not np.isfinite(result[3]).any()
     assert np.isfinite(result[[0, 4, 5]]).all()
+
+
+@pytest.mark.full
+def test_the_deepest_product_in_eight_bits():
+    x, weights = random([3, 1 << 15], HALF), random([1 << 15, 512], HALF, scale=0.01)
+    session = kiln_session(linear(weights), kiln_precision="int8", kiln_specialize="none")
+    assert kiln.statistics(session)[0]["weight_bytes"] < 1.1 * weights.size
+    assert row_errors(session.run(None, {"x": x})[0], x.astype(np.float32) @ weights.astype(np.float32)).max() < 0.02
 
 
 def attend(tokens, size):
@@ -81,7 +91,7 @@ def test_small_and_exact_products_are_left_alone():
         return [len(explain(model, kiln_card="rtx5070", kiln_precision=mode)) for mode in ("auto", "int8")]
 
     weights = random([512, 512], HALF)
-    assert launches(linear(weights, 1024)) == [1, 3]
+    assert launches(linear(weights, 1024)) == [1, 2]
     assert launches(linear(weights, 32)) == launches(linear(weights[:, :64], 1024)) == [1, 1]
     assert launches(attend(256, 64)) == [1, 1]
     assert len(set(launches(linear(weights, 1024, lambda g, y: g.ArgMax(y, axis=1))))) == 1

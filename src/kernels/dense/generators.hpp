@@ -34,6 +34,7 @@ void generate(const Sort& sort, const Job& job);
 void generate(const Scatter& scatter, const Job& job);
 void generate(const Compact& compact, const Job& job);
 void generate(const Suppress& suppress, const Job& job);
+void generate(const QuantizeRows& quantize, const Job& job);
 void generate(const Recurrence& recurrence, const Job& job);
 void generate(const CustomCall& call, const Job& job);
 

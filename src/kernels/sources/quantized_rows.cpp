@@ -12,14 +12,7 @@ using ptx::Values;
 
 constexpr int kOwnElements = 8;
 constexpr int kLanesPerBlock = QuantizedRows::kBlock / kOwnElements;
-constexpr float kLargestCode = 127;
-constexpr float kLeastPeak = 1e-30F;
-
-// The low bytes of four words.
-ptx::Value low_bytes(const Values& words, int first, int step) {
-  const auto pair = [&](int number) { return ptx::permute_bytes(words[number], words[number + step], 0x0040U); };
-  return ptx::permute_bytes(pair(first), pair(first + 2 * step), 0x5410U);
-}
+constexpr float kLargestCode = QuantizeRows::kLargestCode;
 
 }  // namespace
 
@@ -53,7 +46,7 @@ QuantizedRows QuantizedRows::make(const MatMul& product, const Dim& count, int64
       source.element(place[1], kOwnElements * size_of(product.operand_type)), product.operand_type, kOwnElements,
       (row < kernel.size(count)) & (block < kernel.size(floor_div(product.depth, kBlock))));
 
-  Values sizes{ptx::Value::real(ptx::Type::F32, kLeastPeak)};
+  Values sizes{ptx::Value::real(ptx::Type::F32, QuantizeRows::kLeastPeak)};
   for (const ptx::Value& element : elements) sizes.push_back(ptx::abs(element));
   const ptx::Value peak = ptx::reduce_lanes(ptx::fold(sizes, ptx::max_or_nan), ptx::max_or_nan, 1, kLanesPerBlock);
   const ptx::Value scale = ptx::bitcast(ptx::bitcast(peak * (1 / kLargestCode), ptx::Type::U32) & ~3U, ptx::Type::F32);
@@ -69,9 +62,10 @@ QuantizedRows QuantizedRows::make(const MatMul& product, const Dim& count, int64
   const ptx::Address to = kernel.writes(made.codes).element(row * (depth / kBlock) + block, kBlock);
   if (meets_nibbles) {
     for (const int odd : {0, 1})
-      ptx::store_words(to + lane * 4 + odd * kBlock / 2, Values{low_bytes(words, odd, 2)}, 4);
+      ptx::store_words(to + lane * 4 + odd * kBlock / 2, Values{ptx::low_bytes(words, odd, 2)}, 4);
   } else {
-    ptx::store_words(to + lane * kOwnElements, Values{low_bytes(words, 0, 1), low_bytes(words, 4, 1)}, kOwnElements);
+    ptx::store_words(to + lane * kOwnElements, Values{ptx::low_bytes(words, 0, 1), ptx::low_bytes(words, 4, 1)},
+                     kOwnElements);
   }
   const auto store_number = [&](int kind, const ptx::Value& number) {
     const ptx::Value offset = (block * kinds() + kind) * kernel.size(rows) + place_of(row);
