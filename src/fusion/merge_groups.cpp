@@ -54,6 +54,7 @@ class Merger {
     }
     for (int first = 0; settings_.specialized && first < count; ++first) try_overlapped(first);
     for (int first = 0; settings_.specialized && first < count; ++first) try_chain(first);
+    for (int rows = 0; settings_.specialized && rows < count; ++rows) try_computed_elements(rows);
     std::erase_if(groups_, [](const Group& group) { return group.nodes.empty(); });
   }
 
@@ -87,8 +88,17 @@ class Merger {
 
   const Ranking& ranking_of(const Group& group) { return rankings_.of(*pose(graph_, group, settings_).problem); }
 
+  // A larger kernel seems to miss L2 more often, though its parts would drive out each other's data just as much.
+  enum class Misses : uint8_t { AsEstimated, Ignored };
+
+  double microseconds_of(const Ranking& ranking, Misses misses) const {
+    const RankedTactic& best = ranking.tactics[0];
+    return misses == Misses::Ignored ? estimate(best.tactic.resources, rankings_.target().machine, 0.0).microseconds
+                                     : best.estimate.microseconds;
+  }
+
   // The microseconds that a merge saves, if any. The rules for tactics can make it outweigh all others.
-  double gain_of(const std::vector<Group>& merged, const std::vector<int>& parts) {
+  double gain_of(const std::vector<Group>& merged, const std::vector<int>& parts, Misses misses = Misses::AsEstimated) {
     constexpr double kForced = 1e12;
     double before = 0;
     double after = 0;
@@ -100,7 +110,7 @@ class Merger {
     for (const Group& group : merged) {
       const Ranking& ranking = ranking_of(group);
       if (ranking.tactics.empty() || (ranking.is_all_disabled && !part_is_disabled)) return 0;
-      after += ranking.tactics[0].estimate.microseconds;
+      after += microseconds_of(ranking, misses);
       families.insert(ranking.tactics[0].tactic.config.index());
       narrows_choice = narrows_choice || group.kind == Group::Kind::Chain || group.patch ||
                        (group.anchors.size() == 1 && !group.reductions.empty());
@@ -110,7 +120,7 @@ class Merger {
     for (const int part : parts) {
       const Ranking& ranking = ranking_of(groups_[part]);
       if (ranking.tactics.empty()) return kForced;
-      before += ranking.tactics[0].estimate.microseconds;
+      before += microseconds_of(ranking, misses);
       parts_match_filter = parts_match_filter || ranking.matches_filter;
       const bool is_product = groups_[part].kind == merged.front().kind;
       narrows_choice = narrows_choice || (is_product && !families.contains(ranking.tactics[0].tactic.config.index()));
@@ -145,7 +155,7 @@ class Merger {
     double gain = 0;
   };
 
-  Proposal propose(Group merged, const std::vector<int>& parts) {
+  Proposal propose(Group merged, const std::vector<int>& parts, Misses misses = Misses::AsEstimated) {
     // What is stored to an extreme is not its value, so it must not be handed on.
     const auto is_extreme = [&](const Store& store) { return graph_[store.value].extreme.has_value(); };
     if (std::ranges::any_of(parts, [&](int part) { return std::ranges::any_of(groups_[part].stores, is_extreme); }))
@@ -155,7 +165,7 @@ class Merger {
              std::ranges::all_of(readers_[store.value], [&](int reader) { return is_among(reader, parts); });
     });
     const std::optional<int> place = stores_of(std::as_const(merged)).empty() ? std::nullopt : place_for(merged, parts);
-    const double gain = place ? gain_of({merged}, parts) : 0;
+    const double gain = place ? gain_of({merged}, parts, misses) : 0;
     return {std::move(merged), parts, place.value_or(-1), gain};
   }
 
@@ -177,12 +187,26 @@ class Merger {
     }
   }
 
-  void try_merge(int first, int second, std::optional<Group> (*merge)(const Graph&, const Group&, const Group&)) {
-    if (!is_live(first) || groups_[second].stores.empty()) return;
+  using Merge = std::optional<Group> (*)(const Graph&, const Group&, const Group&);
+
+  // Gives the place of the second group's work.
+  int try_merge(int first, int second, Merge merge, Misses misses = Misses::AsEstimated) {
+    if (!is_live(first) || groups_[second].stores.empty()) return second;
     std::optional<Group> merged = merge(graph_, groups_[first], groups_[second]);
-    if (!merged) return;
-    if (Proposal proposal = propose(std::move(*merged), {first, second}); proposal.gain > 0)
-      accept(std::move(proposal));
+    if (!merged) return second;
+    Proposal proposal = propose(std::move(*merged), {first, second}, misses);
+    if (proposal.gain == 0) return second;
+    const int place = proposal.place;
+    accept(std::move(proposal));
+    return place;
+  }
+
+  void try_computed_elements(int rows) {
+    if (groups_[rows].kind != Group::Kind::Rows) return;
+    for (const ValueId id : values_read_by(graph_, groups_[rows])) {
+      if (writers_[id].size() == 1)
+        rows = try_merge(*writers_[id].begin(), rows, with_computed_elements, Misses::Ignored);
+    }
   }
 
   // Adds the next group that reads from a chain and can join it, with its sibling if it has one.

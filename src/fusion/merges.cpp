@@ -226,6 +226,34 @@ std::optional<Group> with_column_statistics(const Graph& graph, const Group& pro
   return is_local ? std::optional(std::move(merged)) : std::nullopt;
 }
 
+std::optional<Group> with_computed_elements(const Graph& graph, const Group& source, const Group& rows) {
+  if (source.kind != Group::Kind::Pointwise || source.stores.size() != 1 || rows.kind != Group::Kind::Rows ||
+      !rows.rows_are_contiguous || rows.columns || rows.reductions.empty() || rows.stores.size() >= kMostStores) {
+    return std::nullopt;
+  }
+  const Store& store = source.stores[0];
+  const Dim& count = source.extents[0];
+  // A view may share its source's buffer, and then costs nothing.
+  if (is_view(store.body) || !count.is_constant() || count != product(rows.extents) ||
+      offset_of(graph, store.value, store.position) != Dim::axis(0, count)) {
+    return std::nullopt;
+  }
+  const std::vector<Expr> loads = unconditional_loads(rows.reductions[0].body);
+  const auto load = std::ranges::find(loads, store.value, &Expr::id);
+  if (load == loads.end() || !is_view(*load)) return std::nullopt;
+  const Dim offset = offset_of(graph, *load);
+  if (!invert(rows.extents, offset, {count, Dim::axis(0, count)}, {}, offset, TypicalSizes(0, {}))) return std::nullopt;
+
+  const Store own{store.value, *position_of(*load), store.body.at(Index{offset})};
+  Group merged = rows;
+  for (Expr* expr : expressions_of(merged))
+    *expr = rewrite(*expr, [&](const Expr& part) { return part == *load ? as_stored(graph, own) : part; });
+  merged.stores.push_back(own);
+  merged.nodes.insert(merged.nodes.begin(), source.nodes.begin(), source.nodes.end());
+  if (std::ranges::count(values_read_by(graph, merged), store.value) > 0) return std::nullopt;
+  return merged;
+}
+
 std::optional<Group> with_computed_left(const Graph& graph, const Group& source, const Group& product) {
   if (product.kind == Group::Kind::Tiles && !product.left && source.stores.size() == 1 &&
       std::holds_alternative<Conv>(graph.nodes[product.anchors[0]].primitive)) {

@@ -25,6 +25,9 @@ std::optional<Group> with_row_statistics(const Graph& graph, const Group& produc
 // A product or a stencil, and reductions over the pixels of each of its channels, such as an instance norm's.
 std::optional<Group> with_column_statistics(const Graph& graph, const Group& product, const Group& rows);
 
+// Reductions over rows that compute the elements of a map themselves, and store them on the way.
+std::optional<Group> with_computed_elements(const Graph& graph, const Group& source, const Group& rows);
+
 // A product that computes its left operand itself, which `source` then need not store for it.
 std::optional<Group> with_computed_left(const Graph& graph, const Group& source, const Group& product);
 

@@ -1,0 +1,30 @@
+"""Reductions over rows that compute their elements, and store them for other readers."""
+
+import numpy as np
+import pytest
+from layers import check_block
+
+
+def rotated(g, x, half):
+    """As a rotary embedding, which reads two places and so is stored."""
+    low, high = (g.Slice(x, [start], [start + half], [-1]) for start in (0, half))
+    return g.Add(g.Mul(x, g.weights(2 * half)), g.Mul(g.Concat(g.Neg(high), low, axis=-1), g.weights(2 * half)))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("shape", [(3, 50, 64), (2, 7, 70), (2, 3, 2000)])
+@pytest.mark.parametrize("reduction", ["ReduceSumSquare", "ReduceMax"])
+def test_maps_that_are_stored_and_reduced_take_one_kernel(tmp_path, dtype, shape, reduction):
+    def block(g):
+        q, k = (rotated(g, g.input(name, g.dtype, shape), shape[-1] // 2) for name in "qk")
+        return q, k, g.node(reduction, g.Sub(q, k), [-1])
+
+    assert check_block(tmp_path, block, dtype=dtype) == ["reduce_rows"]
+
+
+def test_a_map_of_which_only_part_is_reduced_is_stored_whole(tmp_path):
+    def block(g):
+        q = rotated(g, g.input("q", g.dtype, [6, 64]), 32)
+        return q, g.ReduceMax(g.Tile(g.Slice(q, [0], [3], [0]), [2, 1]), [-1])
+
+    check_block(tmp_path, block)
