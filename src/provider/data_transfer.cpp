@@ -152,8 +152,11 @@ void queue_transfers(Gpu& gpu, WorkQueue& queue, std::span<const Transfer> trans
   }
   if (downloads.empty()) return;
   const uint64_t earlier_work = queue.timeline()->queued();
-  gpu.staging().download(downloads, queue.stream());
-  queue.note_finished(earlier_work);
+  if (EarlyOutputs* const early = queue.early_outputs()) early->download(downloads, earlier_work, gpu.staging());
+  if (!downloads.empty()) {
+    gpu.staging().download(downloads, queue.stream());
+    queue.note_finished(earlier_work);
+  }
   queue.synchronize();  // the host must not go on with what a faulted kernel wrote
 }
 

@@ -23,8 +23,8 @@ struct RunBuffers {
 
 class KernelOutputs : public OutputAllocator {
  public:
-  KernelOutputs(OrtKernelContext* context, std::vector<const void*>& addresses)
-      : context_(context), addresses_(addresses) {}
+  KernelOutputs(OrtKernelContext* context, std::vector<const void*>& addresses, EarlyOutputs* early, CUstream stream)
+      : context_(context), addresses_(addresses), early_(early), stream_(stream) {}
 
   RunOutput allocate(int output, DType type, std::span<const int64_t> shape) override {
     OrtValue* value = nullptr;
@@ -41,12 +41,16 @@ class KernelOutputs : public OutputAllocator {
       fail(ErrorKind::InvalidArgument, "output {} is {}, but the model declares {}", output, type, view.type);
     require_allocated(view);
     addresses_.push_back(view.data);
-    return {view.data, place_of(value) != Place::Device};
+    return {view.data, place_of(value) != Place::Device, early_ && early_->expect(output, view.data)};
   }
+
+  void note_early(int output) override { early_->note_ready(output, stream_); }
 
  private:
   OrtKernelContext* context_;
   std::vector<const void*>& addresses_;
+  EarlyOutputs* early_;
+  CUstream stream_;
 };
 
 Tensor owned_copy(const Tensor& tensor) { return Tensor::copy_of(tensor.type, tensor.shape, tensor.data.get()); }
@@ -93,7 +97,10 @@ std::map<std::string, Tensor, std::less<>> read_defaults(const OrtGraph* graph, 
 
 Partition::Partition(std::shared_ptr<SessionAdapter> session, PartitionContents contents, const OrtGraph* graph,
                      const OrtNode* fused_node, const Names& model_inputs)
-    : OrtNodeComputeInfo{}, session_(std::move(session)), settings_(std::move(contents.settings)) {
+    : OrtNodeComputeInfo{},
+      session_(std::move(session)),
+      settings_(std::move(contents.settings)),
+      output_count_(contents.model.outputs.size()) {
   ort_version_supported = host.api_version;
   CreateState = [](OrtNodeComputeInfo* self, OrtNodeComputeContext*, void** state) -> OrtStatus* {
     *state = self;
@@ -192,11 +199,14 @@ void Partition::compute(OrtKernelContext* context) {
   Gpu& gpu = *session_->gpu();
   const NodeStream stream(gpu, context);
   stream.queue().watch(variant.engine, is_in_run());
-  KernelOutputs outputs(context, addresses);
+  EarlyOutputs* const early = output_count_ > 1 ? stream.queue().early_outputs() : nullptr;
+  if (early) early->begin(&variant, output_count_);
+  KernelOutputs outputs(context, addresses, early, stream.queue().stream());
   // Done after the launch, this costs no time: the GPU is at work. A run that fails may have queued something too.
   const auto note_work = [&] {
     const Work work = stream.queue().note_work();
     for (const void* address : addresses) gpu.note_use(address, work);
+    return work.ticket;
   };
   try {
     engine.run(inputs, outputs, stream.queue().stream(), control);
@@ -204,7 +214,8 @@ void Partition::compute(OrtKernelContext* context) {
     note_work();
     throw;
   }
-  note_work();
+  const uint64_t ticket = note_work();
+  if (early) early->end(ticket);
   stream.finish();
 }
 

@@ -45,6 +45,7 @@ class Partition : public OrtNodeComputeInfo {
 
   std::shared_ptr<SessionAdapter> session_;
   KeyValues settings_;  // of a compiled model
+  size_t output_count_;
   Variant usual_;
 
   // Weights that the model also lists as inputs are built into `usual_`. The first run that overrides one makes

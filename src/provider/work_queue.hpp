@@ -7,6 +7,7 @@
 
 #include "cuda/context.hpp"
 #include "cuda/handles.hpp"
+#include "provider/early_outputs.hpp"
 #include "provider/timeline.hpp"
 #include "runtime/execution/engine.hpp"
 
@@ -27,6 +28,8 @@ class WorkQueue {
   const Timeline* timeline() const { return timeline_.get(); }
   bool is_exposed() const { return exposed_; }
   bool is_capturing() const;
+  // Null where the app may queue work that Kiln does not know of.
+  EarlyOutputs* early_outputs() { return exposed_ ? nullptr : &early_outputs_; }
 
   // Call this after queueing something.
   Work note_work() { return {timeline_, timeline_->advance()}; }
@@ -55,6 +58,7 @@ class WorkQueue {
   CUstream stream_ = nullptr;
   bool exposed_ = true;
   std::shared_ptr<Timeline> timeline_ = std::make_shared<Timeline>();
+  EarlyOutputs early_outputs_;
   std::mutex mutex_;
   std::vector<Watched> watched_;
 };

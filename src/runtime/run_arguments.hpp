@@ -20,7 +20,8 @@ struct RunInput {
 
 struct RunOutput {
   void* data = nullptr;
-  bool on_host = false;  // then the run waits for the GPU
+  bool on_host = false;     // then the run waits for the GPU
+  bool is_awaited = false;  // by someone who can use it before the run ends
 };
 
 class OutputAllocator {
@@ -29,6 +30,8 @@ class OutputAllocator {
   virtual RunOutput allocate(int output, DType type, std::span<const int64_t> shape) = 0;
   // The app's own memory for the activations of a run's first stage, aligned to 256 bytes; null if it has too little.
   virtual void* lend_scratch(int64_t /*bytes*/) { return nullptr; }
+  // The work that is queued so far completes this awaited output, and more will follow. Not every run can tell.
+  virtual void note_early(int /*output*/) {}
 
  protected:
   ~OutputAllocator() = default;

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxruntime_ep_kiln as kiln
-from support import Graph, assert_close, cuda, empty_on_device, from_device, random
+from support import Graph, assert_close, cuda, empty_on_device, from_device, kiln_session, random, to_device
 from support.compare import assert_outputs_close
 from support.engines import build, context_of
 
@@ -100,3 +100,38 @@ def test_a_context_works_after_a_failed_overlapping_copy(make_context, name):
         with cuda.failing(name, cuda.OUT_OF_MEMORY, nth), pytest.raises(Exception, match="memory"):
             context.run(feeds_of(0))
     assert graphs_in_a_settled_run(context, graph_launches) == 3
+
+
+@pytest.fixture
+def session():
+    return kiln_session(staggered_model(), kiln_specialize="none", kiln_precision="strict")
+
+
+def graphs_in_settled_runs_of(session, run):
+    for seed in range(RUNS_TO_SETTLE + 1):
+        feeds, before = feeds_of(seed), kiln.statistics(session)[0]["graph_launches"]
+        assert_outputs_close(run(feeds), staggered(**feeds), TOLERANCE)
+    return kiln.statistics(session)[0]["graph_launches"] - before
+
+
+def test_a_session_is_cut_only_at_an_output_that_goes_to_the_host(session):
+    def with_bound_output(feeds):
+        binding, early = session.io_binding(), to_device(np.zeros([ROWS, WIDTH], np.float32))
+        for name, array in feeds.items():
+            binding.bind_cpu_input(name, array)
+        binding.bind_ortvalue_output("early", early)
+        binding.bind_output("last")
+        session.run_with_iobinding(binding)
+        return binding.copy_outputs_to_cpu()
+
+    assert graphs_in_settled_runs_of(session, lambda feeds: session.run(None, feeds)) == 2
+    assert graphs_in_settled_runs_of(session, with_bound_output) == 1
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("name", ["cuMemcpyDtoHAsync", "cuStreamWaitEvent", "cuEventRecord"])
+def test_a_session_works_after_a_failed_overlapping_copy(session, name):
+    assert graphs_in_settled_runs_of(session, lambda feeds: session.run(None, feeds)) == 2
+    with cuda.failing(name, cuda.OUT_OF_MEMORY), pytest.raises(Exception, match="memory"):
+        session.run(None, feeds_of(0))
+    assert graphs_in_settled_runs_of(session, lambda feeds: session.run(None, feeds)) == 2

@@ -193,6 +193,8 @@ void Binder::bind_outputs(Replay& replay, int stage) {
         hand_over_if_pageable(number, program.users[id].back() + 1);
     } else {
       replay.binding.set_address(id, bytes > 0 ? device_address(output.place.data) : execution_.placeholder());
+      if (usable && output.place.is_awaited && program.plan.stages[stage].reads.empty())
+        execution_.host_copies.add_awaited(number, bytes, program.users[id].back() + 1);
     }
   }
 }

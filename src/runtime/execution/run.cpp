@@ -188,7 +188,8 @@ void Run::launch(Replay& replay, int stage) {
   std::span<const int> cuts = copies.choose_cuts(program, stage, replay.symbols);
   if (is_paced || (!cuts.empty() && !execution_.copy_stream())) cuts = {};
   if (submitter.request_cuts(cuts) && !cuts.empty())
-    return copies.submit_overlapped(submitter, program.sections[stage], stream, execution_.copy_stream());
+    return copies.submit_overlapped(submitter, program.sections[stage], stream, execution_.copy_stream(),
+                                    request_.outputs);
   copies.upload_all(stream);
   if (is_paced) return submit_paced(submitter, *replay.stages[stage].clock, program.sections[stage]);
   submitter.submit(stream);

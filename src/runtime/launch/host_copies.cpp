@@ -34,6 +34,7 @@ void on_side_stream(CUstream side, const Work& work) {
 void HostCopies::clear() {
   uploads_.clear();
   downloads_.clear();
+  awaited_.clear();
   side_ = nullptr;
 }
 
@@ -50,11 +51,13 @@ std::span<const int> HostCopies::choose_cuts(const Program& program, int stage, 
     if (is_large_and_inside(upload)) cuts_.push_back(upload.call);
   }
   int latest = section.end_call;  // that enough kernels follow
-  for (const Transfer& download : downloads_) {
-    if (!is_large_and_inside(download)) continue;
+  const auto cut_if_early = [&](const Transfer& output) {
+    if (!is_large_and_inside(output)) return;
     while (latest > section.first_call && !lasts(latest, section.end_call)) --latest;
-    if (download.call <= latest) cuts_.push_back(download.call);
-  }
+    if (output.call <= latest) cuts_.push_back(output.call);
+  };
+  std::ranges::for_each(downloads_, cut_if_early);
+  std::ranges::for_each(awaited_, cut_if_early);
   std::ranges::sort(cuts_);
   size_t kept = 0;
   for (const int cut : cuts_) {
@@ -65,7 +68,7 @@ std::span<const int> HostCopies::choose_cuts(const Program& program, int stage, 
 }
 
 void HostCopies::submit_overlapped(Submitter& submitter, const Program::Section& section, CUstream stream,
-                                   CUstream side) {
+                                   CUstream side, OutputAllocator& outputs) {
   side_ = side;
   // An earlier run may still be reading the memory that the inputs go to.
   KILN_CUDA(cuStreamWaitEvent, side, mark(0, stream), 0);
@@ -80,7 +83,11 @@ void HostCopies::submit_overlapped(Submitter& submitter, const Program::Section&
         if (upload_before(due, side)) KILN_CUDA(cuStreamWaitEvent, stream, mark(cuts_.size() + 1, side), 0);
       });
     }
-    submitter.submit(slice == 0 ? section.first_call : cuts_[slice - 1], is_last ? section.end_call : due, stream);
+    const int first = slice == 0 ? section.first_call : cuts_[slice - 1];
+    submitter.submit(first, is_last ? section.end_call : due, stream);
+    for (const Transfer& awaited : awaited_) {
+      if (!is_last && awaited.call > first && awaited.call <= due) outputs.note_early(awaited.output);
+    }
   }
 }
 
