@@ -18,7 +18,8 @@ target_link_libraries(kiln_settings INTERFACE kiln_headers kiln_compile_options 
 
 # A precompiled header serves one level of optimisation, so cold code has a target of its own.
 file(GLOB_RECURSE cold_sources CONFIGURE_DEPENDS ops/*.cpp passes/*.cpp fusion/*.cpp kernels/*.cpp ptx/math_*.cpp
-  generation/*model*.cpp generation/sampler.cpp)
+  generation/*model*.cpp generation/sampler.cpp model/onnx_writer.cpp model/onnx_functions.cpp model/regions.cpp
+  model/counted_loops.cpp plan/compile.cpp plan/plan_builder.cpp plan/size_table.cpp runtime/tuning/*.cpp)
 list(REMOVE_ITEM core_sources ${cold_sources})
 add_library(kiln_cold_core OBJECT ${cold_sources})
 target_link_libraries(kiln_cold_core PRIVATE kiln_settings kiln_cold_code)

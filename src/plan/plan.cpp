@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "base/format.hpp"
+#include "kernels/kernel_reports.hpp"
+#include "kernels/tactic.hpp"
 
 namespace kiln {
 namespace {
@@ -34,6 +36,24 @@ double Step::growth(std::span<const int64_t> symbols) const {
   double factor = 1;
   for (const auto& [size, estimated] : free_factors) factor *= static_cast<double>(size.evaluate(symbols)) / estimated;
   return factor;
+}
+
+std::vector<Launch> Plan::place(const StepCode& code, const Step& step) {
+  const auto add = [&](Buffer::Kind kind, const Dim& bytes) {
+    buffers.push_back({kind, 0, bytes});
+    return static_cast<BufferId>(buffers.size()) - 1;
+  };
+  std::vector<BufferId> ids;
+  for (const auto& [buffer, type] : step.operands) ids.push_back(buffer);
+  for (const auto& [buffer, type] : step.results) ids.push_back(buffer);
+  for (const Buffer& own : std::span(code.buffers).subspan(ids.size())) {
+    const bool is_reports = own.kind == Buffer::Kind::Reports;
+    if (is_reports && reports < 0) reports = add(own.kind, int64_t{sizeof(KernelReports)});
+    ids.push_back(is_reports ? reports : add(own.kind, own.bytes));
+  }
+  std::vector<Launch> launches = code.launches;
+  for (Launch& launch : launches) replace_buffers(launch, ids);
+  return launches;
 }
 
 int Plan::carve_out_for(const Resources& resources, const Machine& machine) const {

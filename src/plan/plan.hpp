@@ -9,6 +9,8 @@
 
 namespace kiln {
 
+struct StepCode;
+
 // Some blocks of the launch that has a step's slabs.
 struct Band {
   int round;
@@ -75,7 +77,10 @@ struct Plan {
   // get this share of the shared memory, but for those that would have room for fewer blocks. -1 leaves it to the
   // driver.
   int carve_out_percent = -1;
+  BufferId reports = -1;  // once a step needs them
 
+  // The launches of code for the step's problem, on the step's tensors and on new buffers for the rest.
+  std::vector<Launch> place(const StepCode& code, const Step& step);
   int carve_out_for(const Resources& resources, const Machine& machine) const;
 };
 

@@ -8,7 +8,6 @@
 #include "base/error.hpp"
 #include "base/parallel.hpp"
 #include "graph/access.hpp"
-#include "kernels/kernel_reports.hpp"
 #include "passes/editing.hpp"
 #include "plan/depth_first.hpp"
 
@@ -77,11 +76,6 @@ class PlanBuilder {
       buffers_[id] = add_buffer(kind, kind == Buffer::Kind::Scratch ? 0 : value.number, bytes_of(id));
     }
     return buffers_[id];
-  }
-
-  BufferId reports() {
-    if (reports_ < 0) reports_ = add_buffer(Buffer::Kind::Reports, 0, int64_t{sizeof(KernelReports)});
-    return reports_;
   }
 
   int add_kernel(Kernel kernel) {
@@ -268,14 +262,7 @@ class PlanBuilder {
           solution.code_for_bands = generate(*solution.problem, solution.tactic->tactic, target_, Launching::InBands);
           add_kernels_of(*solution.code_for_bands);
         }
-        const StepCode& code = step.bands.empty() ? solution.code : *solution.code_for_bands;
-        std::vector<BufferId> buffers;
-        for (const auto& [buffer, type] : step.operands) buffers.push_back(buffer);
-        for (const auto& [buffer, type] : step.results) buffers.push_back(buffer);
-        for (const Buffer& own : std::span(code.buffers).subspan(buffers.size()))
-          buffers.push_back(own.kind == Buffer::Kind::Reports ? reports() : add_buffer(own.kind, 0, own.bytes));
-        step.launches = code.launches;
-        for (Launch& launch : step.launches) replace_buffers(launch, buffers);
+        step.launches = plan_.place(step.bands.empty() ? solution.code : *solution.code_for_bands, step);
       }
     }
   }
@@ -288,7 +275,6 @@ class PlanBuilder {
   const Facts& facts_;
   Plan plan_;
   std::vector<BufferId> buffers_;  // by value
-  BufferId reports_ = -1;
   std::unordered_map<Fingerprint, int, Fingerprint::Hasher> kernel_numbers_;
   std::unordered_map<Fingerprint, Solution, Fingerprint::Hasher> solutions_;
   std::vector<Solution*> in_order_;  // of their first steps

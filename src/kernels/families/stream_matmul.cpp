@@ -347,8 +347,8 @@ std::vector<Tactic> stream_tactics(const StepContext& context) {
 }
 
 TacticName describe(const StreamConfig& config) {
-  return {format("stream warps={} slices={}", config.warps, config.slices),
-          format(" ahead={}{}", config.ahead, config.prefetches ? " prefetch" : "")};
+  return {format("stream warps={} slices={}{}", config.warps, config.slices, config.prefetches ? " prefetch" : ""),
+          format(" ahead={}", config.ahead)};
 }
 
 void generate(const StreamConfig& config, const Resources& resources, StepContext& context) {

@@ -5,6 +5,7 @@
 #include "base/error.hpp"
 #include "graph/identity.hpp"
 #include "plan/size_table.hpp"
+#include "runtime/tuning/trial.hpp"
 
 namespace kiln {
 namespace {
@@ -72,12 +73,9 @@ Tuning PlanMaker::make(const Order& order, Specialty& specialty) {
 ProgramPtr PlanMaker::with_branches_if_faster(const Order& order, const ProgramPtr& in_line, Plan plan,
                                               const Specialty& specialty) {
   if (options_.max_aux_streams >= 0 || options_.app_aux_streams > 0 || !options_.cuda_graphs) return nullptr;
-  if (plan.stages.size() != 1 || std::ranges::any_of(order.weights, &Weight::on_host)) return nullptr;
+  if (!can_race(plan, order.weights)) return nullptr;
   // Branches make a graph dearer to patch.
   if (specialty.free_count(order.graph) > 0) return nullptr;
-  // The race runs on made-up data, which an app's operator may not survive.
-  if (std::ranges::any_of(plan.kernels, [](const Kernel& kernel) { return kernel.launcher != nullptr; }))
-    return nullptr;
   ProgramPtr branched = load(order.graph, std::move(plan), "tuned", specialty.wide_indices, kTriedLanes, 1);
   const bool pays =
       branched->sections[0].lanes.count > 1 && tuner_.branches_pay(in_line, branched, order.weights, specialty.symbols);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <deque>
 #include <iterator>
 #include <limits>
 #include <optional>
@@ -37,8 +36,6 @@ constexpr int kMostWarmingSteps = 16;
 constexpr int kRounds = 4;
 // After the first two rounds, a candidate that is this much slower than the best gets no more.
 constexpr double kHopeless = 1.5;
-constexpr int kRaceRounds = 8;
-constexpr double kLongestRaceMicroseconds = 30000;
 
 std::vector<std::pair<BufferId, DType>> tensors_of(const Step& step) {
   auto tensors = step.operands;
@@ -89,7 +86,7 @@ double tolerance(const Step& step, DType type, Precision precision, double large
 
 }  // namespace
 
-Candidate::Candidate(const Step& step, StepCode code) {
+Candidate::Candidate(const Step& step, StepCode made) : code(std::move(made)) {
   const auto tensors = tensors_of(step);
   std::vector<BufferId> ids;
   for (size_t position = 0; position < code.buffers.size(); ++position) {
@@ -103,13 +100,14 @@ Candidate::Candidate(const Step& step, StepCode code) {
     const Buffer& own = code.buffers[position];
     plan.buffers.push_back(is_tensor ? Buffer{Buffer::Kind::Input, static_cast<int>(position), own.bytes} : own);
   }
-  for (Launch& launch : code.launches) {
+  std::vector<Launch> launches = code.launches;
+  for (Launch& launch : launches) {
     replace_buffers(launch, ids);
     launch.reads.clear();
     launch.writes.clear();
   }
-  plan.kernels = std::move(code.kernels);
-  plan.stages.push_back({{Step{std::move(code.launches), step.origins}}});
+  plan.kernels = std::exchange(code.kernels, {});
+  plan.stages.push_back({{Step{std::move(launches), step.origins}}});
 }
 
 // The candidates of one problem, on one set of tensors.
@@ -421,56 +419,6 @@ double Bench::microseconds_of(const KernelGraph& graph, CUdeviceptr flushed) {
   std::memcpy(times.data(), results_.get(), sizeof times);
   clock_.note(times[1] - times[0]);
   return static_cast<double>(times[1] - times[0]) / 1000;
-}
-
-std::vector<double> Bench::race(std::span<const ProgramPtr> programs, std::span<const int64_t> symbols) {
-  std::deque<BoundProgram> bindings(programs.begin(), programs.end());
-  int64_t scratch_bytes = 0;
-  for (BoundProgram& binding : bindings) {
-    binding.resize(0, symbols);
-    scratch_bytes = std::max(scratch_bytes, binding.scratch_bytes(0));
-  }
-  const Program& program = *programs.front();
-  std::map<BufferId, int64_t> offsets;
-  int64_t bytes = scratch_bytes + bindings.front().counter_bytes(0);
-  for (const auto* list : {&program.inputs, &program.sections[0].outputs, &program.reports}) {
-    for (const BufferId id : *list)
-      offsets[id] = std::exchange(bytes, bytes + round_up(bindings.front().bytes_of(id), kOffsetAlignment));
-  }
-  if (bytes > options_.tuning_memory_bytes || !reserve(memory_, bytes + kOffsetAlignment)) return {};
-  const CUdeviceptr base = memory_.address();
-  KILN_CUDA(cuMemsetD8Async, base, 0, bytes, stream_.get());
-
-  std::vector<Submitter> submitters;
-  for (size_t number = 0; number < programs.size(); ++number) {
-    BoundProgram& binding = bindings[number];
-    binding.place(0, base, base + scratch_bytes);
-    for (const auto& [id, offset] : offsets) binding.set_address(id, base + offset);
-    for (const BufferId id : program.weights)
-      binding.set_address(id, weights_[program.plan.buffers[id].number].address());
-    binding.refresh(0);
-    submitters.emplace_back(CommandList(binding, 0), SubmitOptions{GraphUse::Fixed, options_.dependent_launch})
-        .build_graphs(stream_.get());
-  }
-
-  const Event start = make_event(true);
-  const Event end = make_event(true);
-  std::vector<double> times(programs.size(), std::numeric_limits<double>::infinity());
-  for (int round = 0; round < kRaceRounds; ++round) {
-    for (size_t number = 0; number < programs.size(); ++number) {
-      throw_if_unwanted();
-      gate_.measure(stream_.get(), [&] {
-        KILN_CUDA(cuEventRecord, start.get(), stream_.get());
-        submitters[number].submit(stream_.get());
-        KILN_CUDA(cuEventRecord, end.get(), stream_.get());
-      });
-      float milliseconds = 0;
-      KILN_CUDA(cuEventElapsedTime, &milliseconds, start.get(), end.get());
-      times[number] = std::min(times[number], 1000.0 * milliseconds);
-    }
-    if (std::ranges::min(times) > kLongestRaceMicroseconds) return {};
-  }
-  return times;
 }
 
 }  // namespace kiln

@@ -19,12 +19,13 @@ namespace kiln {
 // One tactic for a problem.
 struct Candidate {
   // Code for the problem of `step`, as a plan of its own. The operands and results are its inputs, in that order.
-  Candidate(const Step& step, StepCode code);
+  Candidate(const Step& step, StepCode made);
   Candidate() = default;
 
   std::string tactic;
   Resources resources;
   double estimate = 0;  // in microseconds
+  StepCode code;        // without its kernels
   Plan plan;
   ProgramPtr program;         // once its kernels are loaded
   std::string failure;        // why it must not be used
@@ -48,6 +49,9 @@ int repeats_for(double once_us, double tick_us);
 // An idle GPU has lowered its clocks, and raises them in steps over tens of milliseconds. This keeps it at work, with a
 // function that gives the time of that work, until `step_ms` bring no further fall.
 void warm_up(const std::function<double()>& measure, double step_ms = 15);
+
+// Whether the plan as a whole can be timed on a bench.
+bool can_race(const Plan& plan, std::span<const Weight> weights);
 
 // Checks and times candidates on memory of its own. It holds the GPU's turn for tuning, and needs its context current.
 class Bench {
@@ -74,6 +78,7 @@ class Bench {
 
  private:
   class Trial;
+  class Race;
   bool reserve(Block& block, int64_t bytes);
   void throw_if_unwanted() const;
   const TestData& test_data(DType type);

@@ -9,7 +9,7 @@
 #include "base/error.hpp"
 #include "base/parallel.hpp"
 #include "base/stopwatch.hpp"
-#include "runtime/tuning/trial.hpp"
+#include "runtime/tuning/playoff.hpp"
 #include "target/resources_text.hpp"
 
 namespace kiln {
@@ -19,12 +19,6 @@ namespace {
 constexpr double kLeastGain = 0.98;
 // Kernels with activations this large fill the GPU by themselves, so that overlap buys little for its memory.
 constexpr int64_t kMostBytesForBranches = int64_t{64} << 20;
-
-struct Contest {
-  const Step* step;
-  int uses = 0;
-  std::vector<Candidate> candidates;
-};
 
 // The sizes of a step's tensors, and every size that its kernels are told.
 Fingerprint sizes_of(const Step& step, const Plan& plan, std::span<const int64_t> symbols) {
@@ -78,6 +72,7 @@ class Tuner::Search {
         logger_.log(Severity::Verbose, "Tuning {}", rows);
         table += rows + "\n";
       }
+      if (tuning_.is_complete && tuner_.options_.cuda_graphs) table += play_off(bench);
     });
     if (!has_ended) tuning_.is_complete = false;
     tuner_.diagnostics_.dump(task_.label + ".tuning.txt", table);
@@ -100,8 +95,27 @@ class Tuner::Search {
   }
 
   void adopt(const Step& step, const std::string& tactic) {
+    tuning_.tactics.erase(step.problem->identity);
     if (tactic != step.tactic) tuning_.tactics[step.problem->identity] = tactic;
     tuning_.settled[cache_key(step)] = tactic;
+  }
+
+  void record_winner(const Contest& contest) {
+    adopt(*contest.step, contest.winner->tactic);
+    tuner_.cache_.store(cache_key(*contest.step), contest.winner->tactic);
+  }
+
+  std::string play_off(Bench& bench) {
+    Playoff playoff(task_.untuned, contests_, task_.weights);
+    if (!playoff.is_worthwhile()) return "";
+    const std::vector<KernelPtr> kernels = tuner_.kernels_.load(task_.untuned.kernels, 1);
+    std::ranges::copy(kernels, std::back_inserter(tuning_.kernels));
+    std::string table = playoff.run(bench, kernels, task_.symbols);
+    for (const Contest& contest : contests_) {
+      if (contest.winner && contest.winner->tactic != tuning_.settled.at(cache_key(*contest.step)))
+        record_winner(contest);
+    }
+    return table;
   }
 
   void find_problems() {
@@ -206,8 +220,8 @@ class Tuner::Search {
         best = &candidate;
       }
     }
-    adopt(step, best->tactic);
-    tuner_.cache_.store(cache_key(step), best->tactic);
+    contest.winner = best;
+    record_winner(contest);
     ++tuner_.diagnostics_.counters.problems_tuned;
     for (const Candidate& candidate : contest.candidates)
       rows += row(candidate, &candidate - &first, &candidate == best);
