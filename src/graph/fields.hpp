@@ -56,8 +56,8 @@ std::string_view for_each_field(MaybeConst<Attention> auto& attention, auto&& vi
     visit("first_unmasked", first), visit("end_unmasked", end);
   }
   if (clear) {
-    auto& [first, end] = *clear;
-    visit("first_clear", first), visit("end_clear", end);
+    auto& [bounds, clear_score] = *clear;
+    visit("first_clear", bounds.first), visit("end_clear", bounds.end), visit("clear_score", clear_score);
   }
   if (cache) {
     auto& [start, members, most_keys, stored_type, extends, slides, evicted, query_term, key_term] = *cache;

@@ -123,8 +123,12 @@ struct Attention {
   };
   // Keys outside these are known to get a weight of zero, so a kernel may skip them.
   std::optional<KeyBounds> unmasked;
-  // Within these the mask is known to change no score, so a kernel need not read it.
-  std::optional<KeyBounds> clear;
+  // Within these the mask treats all of a query's keys alike, so a kernel need not read it.
+  struct Clear {
+    KeyBounds keys;
+    Expr score;  // equals the node's there, and does not use the key's axis
+  };
+  std::optional<Clear> clear;
 };
 
 // Waits for its input, a small I64 tensor of constant shape, and gives its elements to consecutive symbols.

@@ -37,13 +37,10 @@ double steepest_slope(const Expr& score) {
   }
 }
 
-std::optional<BareScore> without_mask(const Expr& score) {
+BareScore with_level_biases(const Expr& score, const LevelOfBias& level_of) {
   Expr is_clear = integer_constant(DType::Bool, 1);
-  bool has_guard = false;
   const Expr bare = rewrite(score, [&](const Expr& part) {
     const auto varies = [&](int operand) { return uses_product(part.operand(operand)); };
-    // What a branch guards must not be read on its own.
-    has_guard |= part.op() == Op::Branch && uses_product(part);
     if (part.op() == Op::Select && !varies(0) && varies(1) != varies(2)) {
       is_clear = is_clear & (varies(1) ? part.operand(0) : ~part.operand(0));
       return part.operand(varies(1) ? 1 : 2);
@@ -51,11 +48,20 @@ std::optional<BareScore> without_mask(const Expr& score) {
     if (part.op() != Op::Add && part.op() != Op::Sub) return part;
     const int bias = varies(0) ? 1 : 0;
     if (varies(0) == varies(1) || !part.operand(bias).has_loads() || (part.op() == Op::Sub && bias == 0)) return part;
-    is_clear = is_clear & equal(part.operand(bias), constant(part.type(), 0));
-    return part.operand(1 - bias);
+    const bool has_level = level_of && part.op() == Op::Add;
+    const Expr level = has_level ? level_of(part.operand(bias)) : constant(part.type(), 0);
+    is_clear = is_clear & equal(part.operand(bias), level);
+    return has_level ? part.operand(1 - bias) + level : part.operand(1 - bias);
   });
-  if (has_guard || bare.has_loads()) return std::nullopt;
-  return BareScore{bare, is_clear};
+  return {bare, is_clear};
+}
+
+std::optional<BareScore> without_mask(const Expr& score) {
+  // What a branch guards must not be read on its own.
+  bool has_guard = false;
+  visit(score, [&](const Expr& part) { has_guard |= part.op() == Op::Branch && uses_product(part); });
+  const BareScore unmasked = with_level_biases(score, nullptr);
+  return has_guard || unmasked.bare.has_loads() ? std::nullopt : std::optional(unmasked);
 }
 
 }  // namespace kiln

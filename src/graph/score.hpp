@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "graph/expr.hpp"
@@ -9,12 +10,15 @@ namespace kiln {
 // How far an attention's score can move when the product moves by one. Infinite if that depends on data.
 double steepest_slope(const Expr& score);
 
-// Wherever `is_clear` holds, which does not depend on the product, a score equals `bare`, which loads nothing.
+// Wherever `is_clear` holds, which does not depend on the product, a score equals `bare`.
 struct BareScore {
   Expr bare;
   Expr is_clear;
 };
 // Takes off what is added to the product or chosen in its place. Nothing if that leaves a load.
 std::optional<BareScore> without_mask(const Expr& score);
+// For such a score: an added bias is clear where it has the level that this gives it, in place of zero.
+using LevelOfBias = std::function<Expr(const Expr& bias)>;
+BareScore with_level_biases(const Expr& score, const LevelOfBias& level_of);
 
 }  // namespace kiln

@@ -47,15 +47,17 @@ class MaskedKeys {
     // A bias of each head's own would take as long to search as to apply.
     if (mask_.has_loads() && sharers_ == 1 && period_ == rows_) return;
 
-    const ValueId best = reduce(ReduceOp::Max, DType::F32, mask_rows(), keys_,
-                                [&](const Index& at, const Dim& key) { return at_row(mask_, at, key); });
+    const ValueId best = largest_in_rows(mask_);
     const auto is_unmasked = [&](const Index& at, const Dim& key) { return ~is_masked(best, at, key); };
     const ValueId first = first_key_where(is_unmasked);
     if (clears) {
+      // A window that lies in padding hides all keys alike, and then none can be skipped.
+      const auto level_of = [&](const Expr& bias) { return of_row(largest_in_rows(bias)); };
+      const BareScore level = skips && period_ > 1 ? with_level_biases(attention_.score, level_of) : *bare;
       const ValueId end = first_key_where([&](const Index& at, const Dim& key) {
-        return less_equal(cast(graph_.load(first, at), DType::I64), key) & ~at_row(bare->is_clear, at, key);
+        return less_equal(cast(graph_.load(first, at), DType::I64), key) & ~at_row(level.is_clear, at, key);
       });
-      attention_.clear = {of_group(ReduceOp::Max, first), of_group(ReduceOp::Min, end)};
+      attention_.clear = {{of_group(ReduceOp::Max, first), of_group(ReduceOp::Min, end)}, level.bare};
     }
     if (!skips) return;
     const ValueId end = reduce(ReduceOp::Max, DType::I32, mask_rows(), keys_, [&](const Index& at, const Dim& key) {
@@ -117,6 +119,17 @@ class MaskedKeys {
   Shape mask_rows() const { return {batch_ / sharers_, period_}; }
   Expr at_row(const Expr& expr, const Index& at, const Dim& key) const {
     return expr.at(Index{at[0] * sharers_, at[1], 0, key, 0});
+  }
+
+  ValueId largest_in_rows(const Expr& expr) {
+    return reduce(ReduceOp::Max, expr.type(), mask_rows(), keys_,
+                  [&](const Index& at, const Dim& key) { return at_row(expr, at, key); });
+  }
+
+  // In the attention's axes.
+  Expr of_row(ValueId of_rows) const {
+    return graph_.load(
+        of_rows, Index{floor_div(Dim::axis(kBatchAxis, batch_), sharers_), mod(Dim::axis(kRowAxis, rows_), period_)});
   }
 
   Expr is_masked(ValueId best_scores, const Index& at, const Dim& key) const {

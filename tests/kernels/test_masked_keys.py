@@ -94,12 +94,12 @@ def test_a_mask_counts_wherever_it_is_not_zero(tmp_path, tactic):
 
 
 @pytest.mark.simulator
-def test_attention_reads_no_mask_where_it_is_zero(tmp_path):
+def test_attention_reads_no_mask_where_it_is_level(tmp_path):
     runner, read = Runner(tmp_path, additive([TOKENS, TOKENS])), []
-    for bias in (0, 1):
+    for bias in (0, -3 * ROW, KEY % 2):
         runner.check(operands() | {"mask": np.full([TOKENS, TOKENS], bias, HALF)}, bias)
         read.append(cuda.executed()["global_bytes"])
-    assert read[1] - read[0] > 0.9 * 2 * BATCH * HEADS * TOKENS**2
+    assert read[0] == read[1] < read[2] - 0.8 * 2 * BATCH * HEADS * TOKENS**2
 
 
 def test_a_boolean_mask_and_a_stored_one(tmp_path):

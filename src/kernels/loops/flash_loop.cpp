@@ -6,7 +6,6 @@
 
 #include "base/integer.hpp"
 #include "graph/access.hpp"
-#include "graph/score.hpp"
 #include "kernels/expressions/expression_cost.hpp"
 #include "ptx/threads.hpp"
 
@@ -109,8 +108,10 @@ FlashLoop::FlashLoop(Frame& frame, const Queries& queries, Sums sums)
   for (int row = 0; row < 2 * queries.row_tiles; ++row)
     ranges_.push_back({bound_of(attention_.first_key, own_row(row)), bound_of(attention_.end_key, own_row(row))});
   // A warp's rows lie in one group.
-  if (const auto& clear = attention_.clear)
-    clear_ = {bound_of(clear->first, index(queries.warp_first)), bound_of(clear->end, index(queries.warp_first))};
+  if (attention_.clear) {
+    const auto& [first, end] = attention_.clear->keys;
+    clear_ = {bound_of(first, index(queries.warp_first)), bound_of(end, index(queries.warp_first))};
+  }
 }
 
 ptx::Value FlashLoop::own_row(int number) const {
@@ -205,7 +206,7 @@ void FlashLoop::make_scores(const ptx::Accumulators& products, const Keys& keys)
   const auto apply = [&] { apply_score(attention_.score, products, keys); };
   if (clear_) {
     ptx::if_else((clear_->first <= keys.first) & (keys.count <= clear_->end - keys.first),
-                 [&] { apply_score(without_mask(attention_.score)->bare, products, keys); }, apply);
+                 [&] { apply_score(attention_.clear->score, products, keys); }, apply);
   } else if (!softmax_.takes_products()) {
     apply();
   }
