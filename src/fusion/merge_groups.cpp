@@ -55,6 +55,10 @@ class Merger {
     for (int first = 0; settings_.specialized && first < count; ++first) try_overlapped(first);
     for (int first = 0; settings_.specialized && first < count; ++first) try_chain(first);
     for (int rows = 0; settings_.specialized && rows < count; ++rows) try_computed_elements(rows);
+    for (int second = 1; settings_.specialized && second < count; ++second) {
+      for (int first = std::max(second - kSiblingReach, 0); first < second; ++first)
+        try_merge(first, second, with_sibling_map, Misses::Ignored);
+    }
     std::erase_if(groups_, [](const Group& group) { return group.nodes.empty(); });
   }
 

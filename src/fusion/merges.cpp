@@ -168,6 +168,24 @@ std::optional<Group> with_sibling_product(const Graph& graph, const Group& first
   return merged;
 }
 
+std::optional<Group> with_sibling_map(const Graph& graph, const Group& first, const Group& second) {
+  if (first.kind != Group::Kind::Pointwise || second.kind != Group::Kind::Pointwise || first.extents != second.extents)
+    return std::nullopt;
+  // Otherwise they may walk in different orders. A view may share its source's buffer, and then costs nothing.
+  const auto is_in_order = [&](const Store& store) {
+    return !is_view(store.body) && offset_of(graph, store.value, store.position) == Dim::axis(0, first.extents[0]);
+  };
+  if (!std::ranges::all_of(first.stores, is_in_order) || !std::ranges::all_of(second.stores, is_in_order))
+    return std::nullopt;
+  const std::vector<ValueId> sources = values_read_by(graph, first);
+  const auto is_shared = [&](ValueId id) {
+    return graph[id].kind != ValueKind::Weight && std::ranges::count(sources, id) > 0;
+  };
+  const std::vector<ValueId> more = values_read_by(graph, second);
+  if (std::ranges::none_of(more, is_shared) || sources.size() + more.size() > kMostOperands) return std::nullopt;
+  return appended(graph, first, second, {});
+}
+
 std::optional<Group> with_row_statistics(const Graph& graph, const Group& product, const Group& rows) {
   if (product.kind != Group::Kind::Tiles || rows.kind != Group::Kind::Rows || !product.reductions.empty() ||
       product.columns || (product.left && product.left->source >= 0))

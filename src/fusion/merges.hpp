@@ -19,6 +19,9 @@ void drop_stores(const Graph& graph, Group& group, const std::function<bool(cons
 // Two products of one left operand, such as a gate and what it gates.
 std::optional<Group> with_sibling_product(const Graph& graph, const Group& first, const Group& second);
 
+// Two maps of one size that read from one tensor.
+std::optional<Group> with_sibling_map(const Graph& graph, const Group& first, const Group& second);
+
 // A product, and reductions over its rows with what they are applied to, such as a norm.
 std::optional<Group> with_row_statistics(const Graph& graph, const Group& product, const Group& rows);
 

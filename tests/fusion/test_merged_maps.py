@@ -1,4 +1,4 @@
-"""Reductions over rows that compute their elements, and store them for other readers."""
+"""Maps that share a kernel with a sibling, or with the reductions over their rows."""
 
 import numpy as np
 import pytest
@@ -28,3 +28,12 @@ def test_a_map_of_which_only_part_is_reduced_is_stored_whole(tmp_path):
         return q, g.ReduceMax(g.Tile(g.Slice(q, [0], [3], [0]), [2, 1]), [-1])
 
     check_block(tmp_path, block)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_two_maps_of_one_tensor_take_one_kernel(tmp_path, dtype):
+    def block(g):
+        x = g.input("x", g.dtype, [5, 33, 96])
+        return tuple(rotated(g, g.Slice(x, [start], [start + 32], [-1]), 16) for start in (0, 32))
+
+    assert check_block(tmp_path, block, dtype=dtype) == ["pointwise"]
