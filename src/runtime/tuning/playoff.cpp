@@ -12,8 +12,9 @@ constexpr double kLongestPlanMicroseconds = 2500;
 constexpr size_t kLeastSteps = 16;
 constexpr double kLeastShare = 0.02;
 constexpr size_t kMostPlayoffs = 10;
-constexpr double kClose = 1.15;
-constexpr size_t kMostFinalists = 5;
+constexpr size_t kMostPasses = 2;
+constexpr double kClose = 1.2;
+constexpr size_t kMostFinalists = 6;
 constexpr double kLeastGain = 0.997;
 
 double microseconds_of(const Contest& contest) {
@@ -52,41 +53,50 @@ Playoff::Playoff(const Plan& untuned, std::span<Contest> contests, std::span<con
   close_.resize(std::min(close_.size(), kMostPlayoffs));
 }
 
-ProgramPtr Playoff::with_winners(std::vector<KernelPtr> kernels) const {
+ProgramPtr Playoff::with_winners(std::vector<KernelPtr> kernels, const Contest& open, const Candidate& tried) const {
   Plan plan{.buffers = untuned_.buffers, .stages = untuned_.stages, .reports = untuned_.reports};
   for (const Contest& contest : contests_) {
-    if (!contest.winner || contest.winner->tactic == contest.step->tactic) continue;
+    const Candidate* const chosen = &contest == &open ? &tried : contest.winner;
+    if (!chosen || chosen->tactic == contest.step->tactic) continue;
     const auto first_kernel = static_cast<int>(kernels.size());
-    std::ranges::copy(contest.winner->program->kernels, std::back_inserter(kernels));
+    std::ranges::copy(chosen->program->kernels, std::back_inserter(kernels));
     for (Step& step : plan.stages[0].steps) {
       if (step.problem != contest.step->problem) continue;
-      step.launches = plan.place(contest.winner->code, step);
+      step.launches = plan.place(chosen->code, step);
       for (Launch& launch : step.launches) launch.kernel += first_kernel;
     }
   }
   return std::make_shared<Program>(std::move(plan), std::move(kernels));
 }
 
+std::string Playoff::play(Contest& contest, Bench& bench, const std::vector<KernelPtr>& kernels,
+                          std::span<const int64_t> symbols) const {
+  const std::vector<const Candidate*> finalists = finalists_of(contest);
+  std::vector<ProgramPtr> programs;
+  for (const Candidate* finalist : finalists) programs.push_back(with_winners(kernels, contest, *finalist));
+  const std::vector<double> times = bench.race(programs, symbols, Bench::Start::BehindRun);
+  if (times.empty()) return "";
+  const auto best = std::ranges::min_element(times);
+  if (*best < kLeastGain * times[0]) contest.winner = finalists[best - times.begin()];
+  std::string rows = format("The whole plan, with these for {}\n", contest.step->origins);
+  for (size_t number = 0; number < times.size(); ++number) {
+    rows += format("  {} {:9.2f} us  {}\n", finalists[number] == contest.winner ? '>' : ' ', times[number],
+                   finalists[number]->tactic);
+  }
+  return rows + "\n";
+}
+
+// A new winner changes what suits its neighbours, so the others then play again.
 std::string Playoff::run(Bench& bench, const std::vector<KernelPtr>& kernels, std::span<const int64_t> symbols) {
   std::string table;
-  for (Contest* contest : close_) {
-    const std::vector<const Candidate*> finalists = finalists_of(*contest);
-    std::vector<ProgramPtr> programs;
-    for (const Candidate* finalist : finalists) {
-      contest->winner = finalist;
-      programs.push_back(with_winners(kernels));
-    }
-    contest->winner = finalists[0];
-    const std::vector<double> times = bench.race(programs, symbols);
-    if (times.empty()) break;
-    const auto best = std::ranges::min_element(times);
-    if (*best < kLeastGain * times[0]) contest->winner = finalists[best - times.begin()];
-    table += format("The whole plan, with these for {}\n", contest->step->origins);
-    for (size_t number = 0; number < times.size(); ++number) {
-      table += format("  {} {:9.2f} us  {}\n", finalists[number] == contest->winner ? '>' : ' ', times[number],
-                      finalists[number]->tactic);
-    }
-    table += "\n";
+  size_t end = close_.size();
+  for (size_t turn = 0; turn < std::min(end, kMostPasses * close_.size()); ++turn) {
+    Contest& contest = *close_[turn % close_.size()];
+    const Candidate* const before = contest.winner;
+    const std::string rows = play(contest, bench, kernels, symbols);
+    if (rows.empty()) break;
+    table += rows;
+    if (contest.winner != before) end = turn + close_.size();
   }
   return table;
 }

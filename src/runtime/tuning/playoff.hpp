@@ -27,7 +27,10 @@ class Playoff {
   std::string run(Bench& bench, const std::vector<KernelPtr>& kernels, std::span<const int64_t> symbols);
 
  private:
-  ProgramPtr with_winners(std::vector<KernelPtr> kernels) const;
+  ProgramPtr with_winners(std::vector<KernelPtr> kernels, const Contest& open, const Candidate& tried) const;
+  // Gives its rows of the table, or nothing if the plan cannot be timed.
+  std::string play(Contest& contest, Bench& bench, const std::vector<KernelPtr>& kernels,
+                   std::span<const int64_t> symbols) const;
 
   const Plan& untuned_;
   std::span<Contest> contests_;

@@ -36,11 +36,11 @@ class Bench::Race {
     return bytes_ <= bench_.options_.tuning_memory_bytes && bench_.reserve(bench_.memory_, bytes_ + kOffsetAlignment);
   }
 
-  std::vector<double> run() {
+  std::vector<double> run(Start start) {
     constexpr int kRounds = 8;
     constexpr double kLongestMicroseconds = 30000;
-    // After the first three, a program that is this much slower than the best gets no more.
-    constexpr double kHopeless = 1.04;
+    // After the first two, a program that is this much slower than the best gets no more.
+    constexpr double kHopeless = 1.03;
     fill_inputs();
     std::vector<Submitter> submitters;
     for (BoundProgram& binding : bindings_) {
@@ -49,10 +49,10 @@ class Bench::Race {
           .build_graphs(stream_);
     }
     std::vector<double> times(submitters.size(), std::numeric_limits<double>::infinity());
-    for (int round = 0; round < kRounds; ++round) {
+    for (int round = 0; round < (start == Start::Idle ? kRounds : kRounds / 2); ++round) {
       for (size_t number = 0; number < times.size(); ++number) {
-        if (round < 3 || times[number] < kHopeless * std::ranges::min(times))
-          times[number] = std::min(times[number], microseconds_of(submitters[number]));
+        if (round < 2 || times[number] < kHopeless * std::ranges::min(times))
+          times[number] = std::min(times[number], microseconds_of(submitters[number], start));
       }
       if (std::ranges::min(times) > kLongestMicroseconds) return {};
     }
@@ -101,9 +101,10 @@ class Bench::Race {
     binding.refresh(0);
   }
 
-  double microseconds_of(Submitter& submitter) const {
+  double microseconds_of(Submitter& submitter, Start start) const {
     bench_.throw_if_unwanted();
     bench_.gate_.measure(stream_, [&] {
+      if (start == Start::BehindRun) submitter.submit(stream_);
       KILN_CUDA(cuEventRecord, start_.get(), stream_);
       submitter.submit(stream_);
       KILN_CUDA(cuEventRecord, end_.get(), stream_);
@@ -124,9 +125,9 @@ class Bench::Race {
   Event end_ = make_event(true);
 };
 
-std::vector<double> Bench::race(std::span<const ProgramPtr> programs, std::span<const int64_t> symbols) {
+std::vector<double> Bench::race(std::span<const ProgramPtr> programs, std::span<const int64_t> symbols, Start start) {
   Race race(*this, programs, symbols);
-  return race.allocate() ? race.run() : std::vector<double>();
+  return race.allocate() ? race.run(start) : std::vector<double>();
 }
 
 }  // namespace kiln

@@ -72,9 +72,11 @@ class Bench {
   Outcome compare(const Plan& whole, const Step& step, std::span<Candidate> candidates,
                   std::span<const int64_t> symbols);
 
+  // From an idle GPU, the host's cost of launching counts too. Right behind an untimed run, no delay of the host does.
+  enum class Start : uint8_t { Idle, BehindRun };
   // The time of each of several programs for one graph and stage, or nothing if they are too slow for the difference to
-  // matter or need too much memory. The cost of launching them counts.
-  std::vector<double> race(std::span<const ProgramPtr> programs, std::span<const int64_t> symbols);
+  // matter or need too much memory.
+  std::vector<double> race(std::span<const ProgramPtr> programs, std::span<const int64_t> symbols, Start start);
 
  private:
   class Trial;

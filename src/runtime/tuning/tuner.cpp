@@ -17,6 +17,8 @@ namespace {
 
 // A smaller gain is within the noise of measuring.
 constexpr double kLeastGain = 0.98;
+// A problem that the plan has this often is worth more candidates.
+constexpr int kManyUses = 12;
 // Kernels with activations this large fill the GPU by themselves, so that overlap buys little for its memory.
 constexpr int64_t kMostBytesForBranches = int64_t{64} << 20;
 
@@ -154,7 +156,9 @@ class Tuner::Search {
     std::vector<Job> jobs;
     for (size_t number = 0; number < contests_.size(); ++number) {
       Contest& contest = contests_[number];
-      contest.candidates.resize(std::min(contest.step->tactic_count, tuner_.options_.tuning_candidates));
+      const int usual = std::min(contest.step->tactic_count, tuner_.options_.tuning_candidates);
+      contest.candidates.resize(
+          std::min(contest.step->tactic_count, usual + (contest.uses < kManyUses ? 0 : usual / 2)));
       for (size_t rank = 0; rank < contest.candidates.size(); ++rank)
         jobs.push_back({*contest.step, rankings[number].tactics[rank], contest.candidates[rank]});
     }
@@ -280,7 +284,8 @@ bool Tuner::branches_pay(const ProgramPtr& in_line, const ProgramPtr& branched, 
   std::vector<double> times;
   // Without memory there are no times, and branches would take yet more of it.
   had_memory_for([&] {
-    times = Bench(options_, kernels_, allocator_, gate_, weights, false).race(std::array{in_line, branched}, symbols);
+    times = Bench(options_, kernels_, allocator_, gate_, weights, false)
+                .race(std::array{in_line, branched}, symbols, Bench::Start::Idle);
   });
   allocator_.trim();
   diagnostics_.counters.tuning_us += watch.microseconds();
