@@ -203,7 +203,7 @@ def test_norms(size, plan):
 
 def test_norms_take_no_launch_of_their_own(tmp_path):
     converse(Decoder(has_norms=True), 8, [1], kiln_specialize="eager", kiln_dump_dir=str(tmp_path))
-    assert kernels(tmp_path) == ["pointwise", "pointwise", "cached_attention"]  # all layers share the first two
+    assert kernels(tmp_path) == ["pointwise", "cached_attention"]  # all layers share the first
 
 
 @pytest.mark.parametrize("plan", ALL_PLANS.values(), ids=ALL_PLANS)

@@ -130,11 +130,11 @@ class Offers {
   int registers_of(const MmaTiling& tiling) const {
     const int corners = product_.window ? static_cast<int>(product_.window->size.size()) * tiling.copied_rows() / 2 : 0;
     if (narrows_left(tiling)) {
-      // No fragments are loaded ahead.
+      // No fragments are loaded ahead. A chunk that waits in registers needs its address too.
       const int left_chunks = tiling.copied_rows() * tiling.rows / tiling.stage_rows();
       return tiling.registers() + 3 * corners - 4 * tiling.row_tiles() - 2 * tiling.column_tiles() +
              NarrowingCopies::kRegistersPerChunk * left_chunks +
-             (target_.has_async_copy() ? 0 : 4 * (tiling.copied_rows() - left_chunks));
+             (target_.has_async_copy() ? 0 : 6 * (tiling.copied_rows() - left_chunks));
     }
     if (computed_left_) {
       return tiling.registers() + (target_.has_async_copy() ? 0 : 4 * tiling.copied_rows()) +

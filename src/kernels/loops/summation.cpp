@@ -179,25 +179,17 @@ ptx::Value Summation::has_result_below(const ptx::Value& least, const Values& co
 
 // Rows that are alike, as in padding or a flat part of an image, are one sample, and a few of its results are small by
 // chance. Then it takes a third of the columns.
-ptx::Value Summation::is_cancelling_beyond_chance() const {
-  Values is_loaded;
-  for (int row = 0; row < 2 * sums_.row_tiles(); ++row) is_loaded.push_back(is_row_loaded(row));
-  // Positive where the columns that count outnumber their share of all.
-  ptx::Value cancelled = 0;
-  ptx::Value steady = 0;
+ptx::Value Summation::is_beyond_chance(const ptx::Value& cancelled_columns) const {
+  ptx::Value columns = 0;
+  ptx::Value likeness = 0;  // votes of the lane's first two rows
   for (int column = 0; column < 2 * sums_.column_tiles(); ++column) {
-    Values sizes;
-    for (int row = 0; row < 2 * sums_.row_tiles(); ++row)
-      sizes.push_back(ptx::select(is_loaded[row], ptx::abs(sums_.at(row, column).get()), kInfinity));
-    const ptx::Value least = ptx::reduce_lanes(ptx::fold(sizes, ptx::min), ptx::min, 4);
-    const ptx::Value peak = column_peak(column);
-    const ptx::Value slice = ptx::reduce_lanes(slice_peak(column), ptx::max, 4);
-    const ptx::Value exists = ptx::select(slice > 0.0F, 1, 0);
-    cancelled = cancelled + ptx::select(slice > peak * kMostCancelling, 3, 0) - exists;
-    steady = steady + ptx::select(least * 2.0F > peak, 4, 0) - exists;
+    const ptx::Value second = sums_.at(1, column).get();
+    const ptx::Value change = ptx::abs(sums_.at(0, column).get() - second);
+    columns = columns + ptx::select(sums_.at(0, column).get() != 0.0F, 1, 0);
+    likeness = likeness + ptx::select(second == 0.0F, 0, ptx::select(change * 2.0F < ptx::abs(second), 1, -1));
   }
   const ptx::Combine add = [](const ptx::Value& a, const ptx::Value& b) { return a + b; };
-  return (ptx::reduce_lanes(cancelled, add, 1, 4) > 0) | (ptx::reduce_lanes(steady, add, 1, 4) < 0);
+  return (ptx::reduce_lanes(likeness, add) <= 0) | (ptx::reduce_lanes(cancelled_columns * 3 - columns, add) > 0);
 }
 
 // An overflow leaves a sum that is not finite. A column that is far smaller than its slices has kept little but their
@@ -206,11 +198,11 @@ ptx::Value Summation::has_overflowed_or_cancelled() const {
   ptx::Value total = 0.0F;
   for (const ptx::Variable& sum : sums_.all()) total = total + ptx::abs(sum.get());
   if (slice_peaks_.empty()) return ~(total < kInfinity);
-  ptx::Value has_cancelled = false;
+  ptx::Value cancelled = 0;
   for (int column = 0; column < 2 * sums_.column_tiles(); ++column)
-    has_cancelled = has_cancelled | (slice_peak(column) > column_peak(column) * kMostCancelling);
-  const auto is_significant = [&] { return (loaded_rows() >= kLeastLines) & is_cancelling_beyond_chance(); };
-  return ~(total < kInfinity) | in_doubt(~has_cancelled, is_significant);
+    cancelled = cancelled + ptx::select(slice_peak(column) > column_peak(column) * kMostCancelling, 1, 0);
+  const auto is_significant = [&] { return (loaded_rows() >= kLeastLines) & is_beyond_chance(cancelled); };
+  return ~(total < kInfinity) | in_doubt(cancelled == 0, is_significant);
 }
 
 // Whether the lane's own sums show that none of its columns is small, has cancelled or has overflowed.

@@ -48,7 +48,7 @@ class Summation {
   ptx::Value loaded_rows() const;
   ptx::Value column_peak(int column) const;
   ptx::Value slice_peak(int column) const;
-  ptx::Value is_cancelling_beyond_chance() const;
+  ptx::Value is_beyond_chance(const ptx::Value& cancelled_columns) const;
   ptx::Value has_overflowed_or_cancelled() const;
   ptx::Value has_sound_columns(const ptx::Value& least) const;
   ptx::Value has_sound_rows(const ptx::Value& least) const;
