@@ -252,7 +252,7 @@ std::optional<Group> with_computed_elements(const Graph& graph, const Group& sou
   const Store& store = source.stores[0];
   const Dim& count = source.extents[0];
   // A view may share its source's buffer, and then costs nothing.
-  if (is_view(store.body) || !count.is_constant() || count != product(rows.extents) ||
+  if (is_view(store.body) || !count.is_constant() || count == 0 || count != product(rows.extents) ||
       offset_of(graph, store.value, store.position) != Dim::axis(0, count)) {
     return std::nullopt;
   }
@@ -260,7 +260,8 @@ std::optional<Group> with_computed_elements(const Graph& graph, const Group& sou
   const auto load = std::ranges::find(loads, store.value, &Expr::id);
   if (load == loads.end() || !is_view(*load)) return std::nullopt;
   const Dim offset = offset_of(graph, *load);
-  if (!invert(rows.extents, offset, {count, Dim::axis(0, count)}, {}, offset, TypicalSizes(0, {}))) return std::nullopt;
+  if (!invert(rows.extents, offset, {count, Dim::axis(0, count)}, {}, offset, TypicalSizes(graph.symbols.size())))
+    return std::nullopt;
 
   const Store own{store.value, *position_of(*load), store.body.at(Index{offset})};
   Group merged = rows;

@@ -42,3 +42,14 @@ def test_a_maximum_equals_an_element_that_was_computed_in_a_wider_type(fusion):
     peaks = graph.Cast(graph.Equal(y, graph.ReduceMax(y, [2])), to=TensorProto.FLOAT16)
     session = kiln_session(graph.model(peaks), kiln_fusion=fusion)
     assert session.run(None, {"x": random((3, 2, 5, 9), np.float16)})[0].any(2).all()
+
+
+def test_an_empty_batch_is_pooled_over_a_length_that_depends_on_data(capfd):
+    graph = Graph()
+    places = graph.Squeeze(graph.NonZero(graph.input("keep", np.bool_, [None])), [0])
+    picked = graph.Gather(graph.input("x", np.float32, [None, 16, 8, None]), places, axis=3)
+    model = graph.model(picked, graph.GlobalAveragePool(picked))
+    session = kiln_session(model, kiln_specialize="eager", optimize=False)
+    outputs = session.run(None, {"x": random((0, 16, 8, 5)), "keep": np.arange(5) < 3})
+    assert [each.shape for each in outputs] == [(0, 16, 8, 3), (0, 16, 1, 1)]
+    assert "could not be made" not in capfd.readouterr().err
