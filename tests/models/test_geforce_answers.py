@@ -124,6 +124,18 @@ def test_distilgpt2_predicts_each_token_of_a_text(tmp_path, dtype):
     assert (expected.max(-1) - chosen <= np.spacing(np.abs(chosen).astype(np.float16))).all()
 
 
+def test_distilgpt2_in_eight_bits():
+    ids = np.array([tokenizer_of("distilbert/distilgpt2").encode(" ".join(2 * SENTENCES)).ids[:128]], np.int64)
+    model = distilgpt2(ids.size)
+    session = kiln_session(model, kiln_card="rtx3060", kiln_precision="int8")
+    (actual,), (expected,) = (each.run(None, {"ids": ids}) for each in (session, cpu_session(model)))
+    # All of a token's logits share a large offset, which would hide the error.
+    error = l2_error(*(logits - logits.mean(-1, keepdims=True) for logits in (actual, expected)))
+    same = (actual.argmax(-1) == expected.argmax(-1)).sum()
+    print(f"\nDistilGPT2 in 8 bits: L2 error {error:.2%}, {same} of {ids.size} tokens are the CPU's")
+    assert 0.005 < error < 0.1 and same > 0.8 * ids.size
+
+
 def piper():
     """The voice, and its inputs for the sentence, without noise."""
     repository, file = PIPER

@@ -129,6 +129,17 @@ def test_a_session_is_cut_only_at_an_output_that_goes_to_the_host(session):
 
 
 @pytest.mark.simulator
+def test_a_session_s_early_output_waits_only_for_its_own_kernels(session):
+    def waits_for(outputs):
+        graphs_in_settled_runs_of(session, lambda feeds: session.run(None, feeds))
+        cuda.reset_counts()
+        session.run(outputs, feeds_of(0))
+        return cuda.calls("cuStreamWaitEvent")
+
+    assert waits_for(["early", "last"]) == waits_for(["last"]) + 1
+
+
+@pytest.mark.simulator
 @pytest.mark.parametrize("name", ["cuMemcpyDtoHAsync", "cuStreamWaitEvent", "cuEventRecord"])
 def test_a_session_works_after_a_failed_overlapping_copy(session, name):
     assert graphs_in_settled_runs_of(session, lambda feeds: session.run(None, feeds)) == 2

@@ -85,5 +85,19 @@ TEST(Interpret, AttendsAndZeroesMaskedRows) {
   EXPECT_THAT(floats_of(graph, y), ElementsAre(0, 4, FloatEq(7)));
 }
 
+TEST(Interpret, RotationSpreadsAnOutlierOverItsBlock) {
+  Graph graph;
+  std::vector<float> row(32);
+  row[0] = 48;
+  const auto made =
+      graph.add_node(QuantizeRows{16}, {add_floats(graph, {32}, row)}, {{DType::I8, {1, 32}}, {DType::F32, {1}}});
+  const ValueId codes = graph.add_map(
+      DType::F32, {32}, [&](const Index& i) { return cast(graph.load(made[0], Index{0, i[0]}), DType::F32); });
+  std::vector<float> expected(32);
+  for (int k = 0; k < 16; ++k) expected[k] = (k % 4 == 3) == (k / 4 == 3) ? 127 : -127;
+  EXPECT_EQ(floats_of(graph, codes), expected);
+  EXPECT_THAT(floats_of(graph, made[1]), ElementsAre(3));
+}
+
 }  // namespace
 }  // namespace kiln
