@@ -116,8 +116,9 @@ def test_a_change_of_the_weight_budget_does_not_wait_for_an_endless_loop():
     running, other = kiln_session(LOOP), kiln_session(LOOP)
     with ThreadPoolExecutor(1) as pool:
         run = pool.submit(running.run, None, {"trips": np.array(2**62), "x": X})
-        time.sleep(0.5)
         try:
+            while not (run.done() or kiln.statistics(running)[0]["plans_compiled"]):
+                time.sleep(0.05)
             with pytest.raises(Exception, match="a run has not ended within 10 s"):
                 other.set_ep_dynamic_options({"nv_weight_streaming_budget": "0"})
         finally:
