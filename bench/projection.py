@@ -25,8 +25,6 @@ from bench.report import format_table, mean_and_worst, progress
 from bench.runners import Steady
 
 _TIMED_RUNS = 5
-# The models' own tolerances are for fp16. One product in 8 bits has an L2 error of about 1%.
-_INT8_L2_TOLERANCE = 0.04
 # On one stream, so that both the trace and the counters list the launches in the plan's order.
 _UNTUNED = waves.EAGER | {"kiln_tuning": "0", "nv_length_aux_stream_array": "0"}
 _PTX_FILE = re.compile(r"plan\d+\.(.+)_[0-9a-f]{8}\.ptx$")
@@ -130,10 +128,7 @@ def _time_plans(
             with entrant.failing_alone():
                 if not entrant.cell.failure:
                     timed = entrant.resident.call(_Profiled.timed)
-                    if options.precision == "int8":
-                        entrant.cell.check(timed.l2_error, _INT8_L2_TOLERANCE)
-                    else:
-                        entrant.cell.check(entrant.resident.call(Steady.error), task.tolerance)
+                    entrant.cell.check(entrant.resident.call(Steady.error), task.tolerance)
             plans[task][card] = entrant.cell, timed
     return plans
 
