@@ -269,7 +269,8 @@ std::optional<Group> with_computed_elements(const Graph& graph, const Group& sou
     *expr = rewrite(*expr, [&](const Expr& part) { return part == *load ? as_stored(graph, own) : part; });
   merged.stores.push_back(own);
   merged.nodes.insert(merged.nodes.begin(), source.nodes.begin(), source.nodes.end());
-  if (std::ranges::count(values_read_by(graph, merged), store.value) > 0) return std::nullopt;
+  const std::vector<ValueId> operands = values_read_by(graph, merged);
+  if (std::ranges::count(operands, store.value) > 0 || operands.size() > kMostOperands) return std::nullopt;
   return merged;
 }
 

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from layers import check_block
 
+from support import Graph, assert_close, kiln_session, random
+
 
 def rotated(g, x, half):
     """As a rotary embedding, which reads two places and so is stored."""
@@ -37,3 +39,11 @@ def test_two_maps_of_one_tensor_take_one_kernel(tmp_path, dtype):
         return tuple(rotated(g, g.Slice(x, [start], [start + 32], [-1]), 16) for start in (0, 32))
 
     assert check_block(tmp_path, block, dtype=dtype) == ["pointwise"]
+
+
+def test_a_reduction_takes_in_no_more_operands_than_a_kernel_can_have(capfd):
+    g, feeds = Graph(), {f"x{number}": random([8, 64], seed=number) for number in range(900)}
+    model = g.model(g.ReduceMax(g.Sum(*(g.input(name, np.float32, [8, 64]) for name in feeds)), [1]))
+    (result,) = kiln_session(model, kiln_specialize="eager", kiln_tuning=0).run(None, feeds)
+    assert_close(result, np.sum(list(feeds.values()), 0, np.float64).max(1, keepdims=True))
+    assert "could not be made" not in capfd.readouterr().err
