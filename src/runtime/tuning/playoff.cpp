@@ -8,7 +8,7 @@ namespace kiln {
 namespace {
 
 // Runs wait while a whole plan is timed, and longer ones have long kernels anyway.
-constexpr double kLongestPlanMicroseconds = 2500;
+constexpr double kLongestPlanMicroseconds = 1500;
 constexpr size_t kLeastSteps = 16;
 constexpr double kLeastShare = 0.02;
 constexpr size_t kMostPlayoffs = 10;
@@ -70,14 +70,19 @@ ProgramPtr Playoff::with_winners(std::vector<KernelPtr> kernels, const Contest& 
 }
 
 std::string Playoff::play(Contest& contest, Bench& bench, const std::vector<KernelPtr>& kernels,
-                          std::span<const int64_t> symbols) const {
+                          std::span<const int64_t> symbols) {
   const std::vector<const Candidate*> finalists = finalists_of(contest);
   std::vector<ProgramPtr> programs;
   for (const Candidate* finalist : finalists) programs.push_back(with_winners(kernels, contest, *finalist));
   const std::vector<double> times = bench.race(programs, symbols, Bench::Start::BehindRun);
   if (times.empty()) return "";
   const auto best = std::ranges::min_element(times);
-  if (*best < kLeastGain * times[0]) contest.winner = finalists[best - times.begin()];
+  // Another process can only lengthen a time, so the winners keep the least that they have shown.
+  standing_us_ = std::min(standing_us_, times[0]);
+  if (*best < kLeastGain * standing_us_) {
+    contest.winner = finalists[best - times.begin()];
+    standing_us_ = *best;
+  }
   std::string rows = format("The whole plan, with these for {}\n", contest.step->origins);
   for (size_t number = 0; number < times.size(); ++number) {
     rows += format("  {} {:9.2f} us  {}\n", finalists[number] == contest.winner ? '>' : ' ', times[number],

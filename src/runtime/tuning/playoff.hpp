@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <span>
 #include <string>
 #include <vector>
@@ -30,11 +31,12 @@ class Playoff {
   ProgramPtr with_winners(std::vector<KernelPtr> kernels, const Contest& open, const Candidate& tried) const;
   // Gives its rows of the table, or nothing if the plan cannot be timed.
   std::string play(Contest& contest, Bench& bench, const std::vector<KernelPtr>& kernels,
-                   std::span<const int64_t> symbols) const;
+                   std::span<const int64_t> symbols);
 
   const Plan& untuned_;
   std::span<Contest> contests_;
   std::vector<Contest*> close_;  // the costliest first
+  double standing_us_ = std::numeric_limits<double>::infinity();
 };
 
 }  // namespace kiln
