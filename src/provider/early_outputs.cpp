@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/launch/host_copies.hpp"
+
 namespace kiln::provider {
 
 void EarlyOutputs::begin(const void* owner, size_t count) {
@@ -47,13 +49,8 @@ void EarlyOutputs::download(std::vector<Copy>& copies, uint64_t ticket, Staging&
     const auto copy = std::ranges::find(copies, output.address, &Copy::from);
     if (copy == copies.end()) continue;
     if (!side_) side_ = make_stream();
-    try {
-      KILN_CUDA(cuStreamWaitEvent, side_.get(), output.ready.get(), 0);
-      staging.download({&*copy, 1}, side_.get());
-    } catch (...) {
-      driver().cuStreamSynchronize(side_.get());  // whoever recovers knows only of the main stream
-      throw;
-    }
+    KILN_CUDA(cuStreamWaitEvent, side_.get(), output.ready.get(), 0);
+    on_side_stream(side_.get(), [&] { staging.download({&*copy, 1}, side_.get()); });
     copies.erase(copy);
   }
 }

@@ -18,17 +18,6 @@ double microseconds_of(const Program& program, int first_call, int end_call, std
   return total;
 }
 
-// Whoever recovers from an error knows only of the main stream.
-template <typename Work>
-void on_side_stream(CUstream side, const Work& work) {
-  try {
-    work();
-  } catch (...) {
-    driver().cuStreamSynchronize(side);
-    throw;
-  }
-}
-
 }  // namespace
 
 void HostCopies::clear() {

@@ -10,6 +10,17 @@
 
 namespace kiln {
 
+// Whoever recovers from an error knows only of the main stream.
+template <typename Work>
+void on_side_stream(CUstream side, const Work& work) {
+  try {
+    work();
+  } catch (...) {
+    driver().cuStreamSynchronize(side);
+    throw;
+  }
+}
+
 // A run's copies from and to pageable memory. An input that is read late, or an output that is ready early, travels on
 // a side stream while kernels run. The stage is then submitted in slices, which the copies lie between.
 class HostCopies {
