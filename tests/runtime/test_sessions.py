@@ -20,7 +20,6 @@ from support import (
     cpu_session,
     cuda,
     empty_on_device,
-    from_device,
     kiln_session,
     random,
     run_python,
@@ -266,18 +265,29 @@ def test_large_host_arrays_arrive_whole(rows):
 
 
 @pytest.mark.simulator
-def test_an_upload_does_not_wait_for_the_uploads_of_another_stream(streams):
-    """Each fills a ring of staging memory, and the simulated driver runs nothing until the host waits."""
-    engine, x = load(build(affine_model())), random([60000, 8])
-    runs = [(context_of(engine), empty_on_device(x.shape, np.float32), stream) for stream in streams[:2]]
-    for context, y, stream in runs:
-        assert context.set_tensor_address("x", x) and context.set_tensor_address("y", y.data_ptr())
-        cuda.reset_counts()
-        assert context.execute_async_v3(stream)
-    assert cuda.calls("cuEventSynchronize") == 0
-    for context, y, stream in runs:
-        assert context.synchronize(stream)
-        assert_close(from_device(y), affine(x))
+def test_an_upload_does_not_wait_for_the_uploads_of_another_stream():
+    """Each fills a ring of staging memory, and the simulated driver runs nothing until the host waits.
+
+    It has a process of its own, since reusing a ring from an earlier test would count as a wait too.
+    """
+    run_python("""
+        from support import assert_close, cuda, empty_on_device, from_device, random
+        from support.engines import build, context_of, load
+        from support.examples import affine, affine_model
+
+        with cuda.primary_context(), cuda.streams(2) as streams:
+            engine, x = load(build(affine_model())), random([60000, 8])
+            runs = [(context_of(engine, kiln_specialize="none"), empty_on_device(x.shape, x.dtype), s) for s in streams]
+            for context, y, stream in runs:
+                assert context.set_tensor_address("x", x) and context.set_tensor_address("y", y.data_ptr())
+                cuda.reset_counts()
+                assert context.execute_async_v3(stream)
+            assert cuda.calls("cuEventSynchronize") == 0
+            for context, y, stream in runs:
+                assert context.synchronize(stream)
+                assert_close(from_device(y), affine(x))
+            del runs, context
+        """)
 
 
 def test_an_engine_with_tuning_results_starts_tuned_with_a_copy_of_the_library(tmp_path):
