@@ -64,4 +64,18 @@ std::optional<BareScore> without_mask(const Expr& score) {
   return has_guard || unmasked.bare.has_loads() ? std::nullopt : std::optional(unmasked);
 }
 
+HoistedScore hoist_loads(const Expr& score) {
+  std::vector<Expr> parts;
+  const Expr rest = rewrite(score, [&](const Expr& part) {
+    if (!uses_product(part) || !part.has_loads()) return part;
+    std::vector<Expr> operands;
+    for (const Expr& operand : part.operands()) {
+      if (operand.has_loads()) parts.push_back(operand);
+      operands.push_back(operand.has_loads() ? result(static_cast<int>(parts.size()), operand.type()) : operand);
+    }
+    return part.with_operands(std::move(operands));
+  });
+  return {rest, parts};
+}
+
 }  // namespace kiln

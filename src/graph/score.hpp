@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <optional>
+#include <vector>
 
 #include "graph/expr.hpp"
 
@@ -20,5 +21,12 @@ std::optional<BareScore> without_mask(const Expr& score);
 // For such a score: an added bias is clear where it has the level that this gives it, in place of zero.
 using LevelOfBias = std::function<Expr(const Expr& bias)>;
 BareScore with_level_biases(const Expr& score, const LevelOfBias& level_of);
+
+// For a score that does not use the key's axis: what it loads can be computed once for each query.
+struct HoistedScore {
+  Expr score;  // in which result n + 1 stands for part n
+  std::vector<Expr> parts;
+};
+HoistedScore hoist_loads(const Expr& score);
 
 }  // namespace kiln

@@ -118,6 +118,7 @@ struct FlashConfig {
   int stages = 0;
   Sums sums = Sums::Wide;  // of the weighted values
   bool skips = false;      // tiles of keys that a mask removes
+  bool prescales = false;  // if it narrows: a kernel before it does so to the keys and values
 };
 
 struct CacheConfig {

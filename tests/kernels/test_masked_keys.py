@@ -99,8 +99,7 @@ def test_attention_reads_no_mask_where_it_is_level(tmp_path):
     for bias in (0, -3 * ROW, KEY % 2):
         runner.check(operands() | {"mask": np.full([TOKENS, TOKENS], bias, HALF)}, bias)
         read.append(cuda.executed()["global_bytes"])
-    # In its place, each tile reads one level for each query.
-    assert read[0] == read[1] < read[2] - 0.8 * 2 * BATCH * HEADS * TOKENS**2
+    assert read[0] == read[1] < read[2] - 0.9 * 2 * BATCH * HEADS * TOKENS**2
 
 
 def test_a_boolean_mask_and_a_stored_one(tmp_path):

@@ -18,16 +18,41 @@ def model_of(shapes):
     return g.model(g.MatMul(g.Softmax(g.Add(g.Mul(g.MatMul(q, g.Transpose(k, perm=[0, 2, 1])), SCALE), bias)), v))
 
 
+def checked_error(result, *operands):
+    """Holds every result to the bound of docs/accuracy.md, and gives the L2 error."""
+    q, k, v, bias = (x.astype(np.float64) for x in operands)
+    with np.errstate(invalid="ignore"):
+        weights = softmax(q @ k.swapaxes(-1, -2) * SCALE + bias)
+        exact = weights @ v
+        of_scores = np.nan_to_num(2.0**-10 * SCALE * abs(q) @ abs(k).swapaxes(-1, -2)).max(-1, keepdims=True)
+        bound = (2.0**-10 + 2.0**-8 + 2 * (of_scores + 2.0**-12)) * (weights @ abs(v))
+        is_finite = np.isfinite(exact)
+        assert (abs(result - exact) <= bound)[is_finite].all()
+    np.testing.assert_array_equal(np.isfinite(result), is_finite)
+    return np.linalg.norm(result[is_finite] - exact[is_finite]) / np.linalg.norm(exact[is_finite])
+
+
+def options_for(words):
+    disabled = {} if "prescaled" in words else {"kiln_disabled_tactics": "prescaled"}
+    return {"kiln_card": "rtx3060", "kiln_specialize": "eager", "kiln_tactic_filter": words} | disabled
+
+
+@pytest.fixture(params=["promoted", "promoted prescaled"])
+def form(request):
+    """Each block narrows the keys and values, or a kernel before them all."""
+    return request.param
+
+
 class Runner:
-    def __init__(self, folder, tactic="queries=64 keys=32 warps=4x1", keys=90, head=40, channels=24, **options):
+    def __init__(self, folder, form, tactic="queries=64 keys=32 warps=4x1", keys=90, head=40, channels=24):
         self.shapes = {"q": [1, 70, head], "k": [1, keys, head], "v": [1, keys, channels], "bias": [70, keys]}
-        options |= {"kiln_card": "rtx3060", "kiln_specialize": "eager", "kiln_deterministic": 1}
-        words = f"promoted {tactic}"
+        words = f"{form} {tactic}"
         self.session = kiln_session(
-            model_of(self.shapes), kiln_tactic_filter=words, kiln_dump_dir=str(folder), **options
+            model_of(self.shapes), kiln_deterministic=1, kiln_dump_dir=str(folder), **options_for(words)
         )
         ((kernel, name),) = steps(folder)
-        assert kernel == "attention" and set(words.split()) <= set(name.split())
+        assert kernel == ("narrow_keys attention" if "prescaled" in form else "attention")
+        assert set(words.split()) <= set(name.split())
 
     def operands(self):
         return {name: random(shape, seed=seed) for seed, (name, shape) in enumerate(self.shapes.items())}
@@ -36,19 +61,10 @@ class Runner:
         return kiln.statistics(self.session)[0]["steps_redone"]
 
     def check(self, feeds):
-        """Holds every result to the bound of docs/accuracy.md, and gives whether anything was redone."""
+        """Gives whether anything was redone."""
         feeds, before = {name: x.astype(np.float32) for name, x in feeds.items()}, self.redone()
         (result,) = self.session.run(None, feeds)
-        q, k, v, bias = (x.astype(np.float64) for x in feeds.values())
-        with np.errstate(invalid="ignore"):
-            weights = softmax(q @ k.swapaxes(1, 2) * SCALE + bias)
-            exact = weights @ v
-            of_scores = np.nan_to_num(2.0**-10 * SCALE * abs(q) @ abs(k).swapaxes(1, 2)).max(-1, keepdims=True)
-            bound = (2.0**-10 + 2.0**-8 + 2 * (of_scores + 2.0**-12)) * (weights @ abs(v))
-            is_finite = np.isfinite(exact)
-            assert (abs(result - exact) <= bound)[is_finite].all()
-        np.testing.assert_array_equal(np.isfinite(result), is_finite)
-        self.error = np.linalg.norm(result[is_finite] - exact[is_finite]) / np.linalg.norm(exact[is_finite])
+        self.error = checked_error(result, *feeds.values())
         return self.redone() > before
 
 
@@ -62,15 +78,15 @@ class Runner:
         ("", {"head": 80, "channels": 80, "keys": 40}),
     ],
 )
-def test_tilings(tmp_path, tactic, sizes):
-    runner = Runner(tmp_path, tactic, **sizes)
+def test_tilings(tmp_path, form, tactic, sizes):
+    runner = Runner(tmp_path, form, tactic, **sizes)
     feeds = runner.operands()
     assert not runner.check(feeds) and runner.error < 1e-3
     assert runner.check(feeds | {"q": feeds["q"] * 2.0**30, "k": feeds["k"] * 2.0**-30}) and runner.error < 1e-3
 
 
-def test_operands_of_any_size(tmp_path):
-    runner = Runner(tmp_path)
+def test_operands_of_any_size(tmp_path, form):
+    runner = Runner(tmp_path, form)
     feeds = runner.operands()
     for power in (-40, -12, 20, 40):
         assert not runner.check(feeds | {"v": feeds["v"] * 2.0**power}) and runner.error < 1e-3
@@ -79,8 +95,8 @@ def test_operands_of_any_size(tmp_path):
     assert runner.check(feeds | {"q": feeds["q"] * 2.0**-14, "k": feeds["k"] * 2.0**14}) and runner.error < 1e-3
 
 
-def test_what_fp16_would_lose_is_done_again(tmp_path):
-    runner = Runner(tmp_path)
+def test_what_fp16_would_lose_is_done_again(tmp_path, form):
+    runner = Runner(tmp_path, form)
 
     def changed(**changes):
         feeds = runner.operands()
@@ -102,24 +118,51 @@ def test_what_fp16_would_lose_is_done_again(tmp_path):
 
 @pytest.mark.parametrize("channel", [0, 3, 22])
 @pytest.mark.parametrize("power", [-28, -40])
-def test_a_channel_that_underflows_is_not_taken_for_zeros(tmp_path, channel, power):
-    runner = Runner(tmp_path)
+def test_a_channel_that_underflows_is_not_taken_for_zeros(tmp_path, form, channel, power):
+    runner = Runner(tmp_path, form)
     feeds = runner.operands()
     feeds["v"][..., channel] *= 2.0**power
     assert runner.check(feeds)
 
 
-def test_a_block_whose_keys_are_all_masked_reads_none(tmp_path):
+def test_a_block_whose_keys_are_all_masked_reads_none(tmp_path, form):
     shapes = {"q": [2, 128, 32], "k": [2, 64, 32], "v": [2, 64, 32], "bias": [128, 64]}
     q, k, v, bias = (random(shape, seed=seed) for seed, shape in enumerate(shapes.values()))
     bias[64:] = -np.inf
-    words = "promoted skipping queries=64 keys=32"
-    options = {"kiln_card": "rtx3060", "kiln_specialize": "eager", "kiln_tuning": 0, "kiln_dump_dir": str(tmp_path)}
-    session = kiln_session(model_of(shapes), kiln_tactic_filter=words, **options)
+    words = f"{form} skipping queries=64 keys=32"
+    session = kiln_session(model_of(shapes), kiln_tuning=0, kiln_dump_dir=str(tmp_path), **options_for(words))
     assert any(set(words.split()) <= set(name.split()) for _, name in steps(tmp_path))
     (result,) = run_bound(session, dict(zip(shapes, (q, k, v, bias))))
     with np.errstate(invalid="ignore"):
         assert_close(result, softmax(q.astype(np.float64) @ k.swapaxes(1, 2) * SCALE + bias) @ v, "tf32")
+
+
+def test_each_head_has_its_own_scale_and_peaks(tmp_path, form):
+    g = Graph(23)
+    shapes = {"q": [2, 4, 100, 32], "k": [2, 2, 100, 32], "v": [2, 2, 100, 32]}
+    inputs = [g.input(name, np.float32, shape) for name, shape in shapes.items()]
+    model = g.model(g.Attention(*inputs, is_causal=1, scale=SCALE))
+    words = f"{form} queries=64 keys=32"
+    session = kiln_session(model, kiln_deterministic=1, kiln_dump_dir=str(tmp_path), **options_for(words))
+    assert any(set(words.split()) <= set(name.split()) for _, name in steps(tmp_path))
+    q, k, v = (random(shape, seed=seed) for seed, shape in enumerate(shapes.values()))
+    scales = np.float32([2.0**-30, 1, 2.0**30, 2.0**12]).reshape(2, 2, 1, 1)
+    for redone in (0, 1):
+        (result,) = run_bound(session, {"q": q, "k": k, "v": v * scales})
+        causal = np.where(np.tri(100), 0, -np.inf)
+        assert checked_error(result / scales.repeat(2, 1), q, k.repeat(2, 1), v.repeat(2, 1), causal) < 1e-3
+        assert kiln.statistics(session)[0]["steps_redone"] == redone
+        k[1, 1, 99, 0], q[1, 2:, :, 0] = 1e6, 1e-6
+
+
+@pytest.mark.parametrize(
+    ("tokens", "workspace", "has_copy"), [(4096, 0, True), (128, 0, False), (4096, 1 << 26, False)]
+)
+def test_keys_are_narrowed_beforehand_if_many_blocks_read_them_and_there_is_room(tokens, workspace, has_copy):
+    shape = [12 * 4096 // tokens, tokens, 64]
+    model = model_of({"q": shape, "k": shape, "v": shape, "bias": [1]})
+    (step,) = explain(model, kiln_card="rtx5070", nv_max_workspace_size=workspace)
+    assert ("prescaled" in step["tactic"]) == has_copy
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,7 @@ CASES = {
     "lines promoted filters=64": lambda g: convolution(g, np.float32),
     "mma promoted queries=64 keys=64": attention,
     "mma promoted queries=128 keys=32": lambda g: attention(g, np.float32),
+    "mma promoted prescaled queries=64 keys=64": lambda g: attention(g, np.float32),
     "lines": convolution,
     "halo turns": convolution,
     "wgmma split=1": product,

@@ -12,6 +12,7 @@
 #include "kernels/loops/mma_loop.hpp"
 #include "kernels/loops/narrowed_summation.hpp"
 #include "kernels/sinks/epilogue.hpp"
+#include "kernels/sources/narrowed_keys.hpp"
 #include "kernels/sources/view_loader.hpp"
 #include "ptx/threads.hpp"
 
@@ -30,6 +31,7 @@ struct FlashTiling : FlashConfig {
         output_tiles(static_cast<int>(ceil_div(context.group().extents[kColumnAxis].constant(), ptx::kMmaColumns))) {}
 
   bool is_narrowed() const { return narrows(attention.operand_type, sums); }
+  bool narrows_keys() const { return is_narrowed() && !prescales; }
   int rows() const { return row_tiles * ptx::kMmaRows * warps_along_rows; }
   int keys() const { return warp_keys * warps_along_keys; }
   int warps() const { return warps_along_rows * warps_along_keys; }
@@ -49,7 +51,7 @@ struct FlashTiling : FlashConfig {
   // Keys and values take turns on their way through registers.
   int narrowing_registers() const {
     const auto chunks = ceil_div(std::max(key.bytes(), value.bytes()), warps() * ptx::kWarpSize * kChunkBytes);
-    return is_narrowed() ? NarrowingCopies::kRegistersPerChunk * static_cast<int>(chunks) : 0;
+    return narrows_keys() ? NarrowingCopies::kRegistersPerChunk * static_cast<int>(chunks) : 0;
   }
   bool holds_queries() const { return registers(true) <= 232; }
 
@@ -100,7 +102,8 @@ Resources resources_of(const FlashTiling& tiling, const SoftmaxCost& softmax, co
                       size_of(tiling.attention.operand_type);
     Work work = work_of_copies(tile.rows(), tile.chunks_per_row() * kChunkBytes);
     if (!bytes.is_multiple_of(kChunkBytes)) work.instructions *= 4;
-    return tiling.is_narrowed() ? narrowed(work, &tile == &tiling.value ? Nonzero::Elements : Nonzero::Chunks) : work;
+    const bool is_narrowed = &tile == &tiling.query ? tiling.is_narrowed() : tiling.narrows_keys();
+    return is_narrowed ? narrowed(work, &tile == &tiling.value ? Nonzero::Elements : Nonzero::Chunks) : work;
   };
   const Work queries = work_of_fragments(warps * tiling.head_steps() * tiling.row_tiles * ptx::kMmaRows, type);
 
@@ -135,6 +138,7 @@ Resources resources_of(const FlashTiling& tiling, const SoftmaxCost& softmax, co
   (tiling.holds_queries() ? resources.once : resources.turn) += queries;
   if (tiling.is_narrowed())
     resources.once += NarrowedSummation::work_to_finish(tiling.row_tiles, tiling.output_tiles, warps);
+  if (tiling.prescales) NarrowedKeys::count(context, tiling.key, tiling.value, resources);
   return resources;
 }
 
@@ -171,9 +175,23 @@ class KeyPass {
     ring_.await();
   }
 
-  void attend() {
-    const auto consume = [&](const CopyRing::Turn& turn) { loop_.attend(keys_of(turn), products_of(turn)); };
-    is_one_turn() ? ring_.run(turns_, consume) : ring_.stream(turns_, fill(), consume);
+  void attend() { attend(fill()); }
+
+  FlashLoop::Narrowing attend_prescaled(const NarrowedKeys& narrowed) {
+    const CopyRing::Fill fill = [&](const ptx::Address& stage, const ptx::Value& first_key, const ptx::Value& wanted) {
+      narrowed.copy(frame_, ring_.copies(), stage, place_.batch, first_key, wanted);
+    };
+    const ptx::Variable query_peak(0.0F);
+    NarrowingCopies queries(query_peak);
+    queries_.copy(queries, query_tile_, place_.first_row, true);
+    ring_.prime(turns_, fill);
+    queries.store();
+    ring_.await();
+    if (tiling_.holds_queries()) hold_queries();
+    attend(fill);
+    const auto [key_peak, value_peak, inverse_scale] =
+        narrowed.magnitudes(frame_, place_.batch, turns_.first, turns_.end);
+    return narrowing(ptx::max(query_peak.get(), key_peak), value_peak, inverse_scale);
   }
 
   // The next keys are on their way during the first product, and the next values during the second.
@@ -207,12 +225,23 @@ class KeyPass {
       values.store();
       ptx::sync_block();
     });
-    ptx::sync_block();
-    return {operand_peak.get() > static_cast<float>(largest_narrowed_element(tiling_.attention)),
-            block_maximum(frame_, query_tile_, value_peak.get()), values.inverse_scale()};
+    return narrowing(operand_peak.get(), value_peak.get(), values.inverse_scale());
   }
 
  private:
+  void attend(const CopyRing::Fill& fill) {
+    const auto consume = [&](const CopyRing::Turn& turn) { loop_.attend(keys_of(turn), products_of(turn)); };
+    is_one_turn() ? ring_.run(turns_, consume) : ring_.stream(turns_, fill, consume);
+  }
+
+  // After the last tile, from each thread's own peaks.
+  FlashLoop::Narrowing narrowing(const ptx::Value& operand_peak, const ptx::Value& value_peak,
+                                 const ptx::Value& inverse_scale) {
+    ptx::sync_block();
+    return {operand_peak > static_cast<float>(largest_narrowed_element(tiling_.attention)),
+            block_maximum(frame_, query_tile_, value_peak), inverse_scale};
+  }
+
   bool is_one_turn() const { return tiling_.attention.keys.range().max <= tiling_.keys(); }
   ptx::Address values_in(const ptx::Address& stage) const { return stage + tiling_.key.bytes(); }
   ptx::Value warp_key() const { return place_.warp.slice * tiling_.warp_keys; }
@@ -255,7 +284,8 @@ class KeyPass {
   std::vector<ptx::Values> held_;
 };
 
-void attend(Frame& frame, const FlashTiling& tiling, const BlockPlace& place, FlashLoop& loop) {
+void attend(Frame& frame, const FlashTiling& tiling, const BlockPlace& place, FlashLoop& loop,
+            const std::optional<NarrowedKeys>& narrowed) {
   KeyRange range{loop.first_key(), loop.end_key()};
   if (tiling.skips) {
     const KeyRange unmasked = unmasked_keys(frame, place.batch, place.first_row, tiling.rows());
@@ -273,7 +303,10 @@ void attend(Frame& frame, const FlashTiling& tiling, const BlockPlace& place, Fl
     });
   }
   FlashLoop::Narrowing narrowing;
-  frame.run_part([&] { narrowing = KeyPass(frame, tiling, place, loop, range).attend_narrowed(); });
+  frame.run_part([&] {
+    KeyPass pass(frame, tiling, place, loop, range);
+    narrowing = narrowed ? pass.attend_prescaled(*narrowed) : pass.attend_narrowed();
+  });
   loop.check_sums(narrowing, [&] {
     const FlashTiling wide = to_redo(tiling, frame.context());
     frame.run_part([&] {
@@ -309,11 +342,16 @@ std::vector<Tactic> mma_attention_tactics(const StepContext& context) {
       tactics.push_back({config, resources_of(tiling, softmax, epilogue, context, footprint)});
   };
   const DType least_type = may_be_narrowed(attention, context) ? DType::F16 : attention.operand_type;
+  const Shape& extents = context.group().extents;
+  const double copy_bytes = context.count(extents[kBatchAxis] * attention.keys) *
+                            context.count(attention.head_size + extents[kColumnAxis]) * size_of(DType::F16);
   for (const Sums sums : sums_for(context, least_type, attention.is_exact)) {
     for (const int warp_keys : {16, 32, 64, 128}) {
       for (FlashConfig config : kTilings) {
         config.sums = sums;
         add(config, warp_keys, false);
+        config.prescales = narrows(attention.operand_type, sums) && copy_bytes <= kLargestCopyBytes;
+        if (config.prescales) add(config, warp_keys, false);
       }
       if (is_wide) add({.row_tiles = 1, .warps_along_rows = 2, .warps_along_keys = 1, .sums = sums}, warp_keys, false);
     }
@@ -326,14 +364,17 @@ std::vector<Tactic> mma_attention_tactics(const StepContext& context) {
 }
 
 TacticName describe(const FlashConfig& config) {
-  return {format("mma queries={} keys={} warps={}x{}{}{}", config.row_tiles * ptx::kMmaRows * config.warps_along_rows,
+  return {format("mma queries={} keys={} warps={}x{}{}{}{}", config.row_tiles * ptx::kMmaRows * config.warps_along_rows,
                  config.warp_keys * config.warps_along_keys, config.warps_along_rows, config.warps_along_keys,
-                 word_for(config.sums), config.skips ? " skipping" : "")};
+                 word_for(config.sums), config.prescales ? " prescaled" : "", config.skips ? " skipping" : "")};
 }
 
 void generate(const FlashConfig& config, const Resources& resources, StepContext& context) {
   const FlashTiling tiling(config, context);
   const Shape grid{context.group().extents[kBatchAxis], ceil_div(context.group().extents[kRowAxis], tiling.rows())};
+
+  std::optional<NarrowedKeys> narrowed;
+  if (tiling.prescales) narrowed.emplace(context, tiling.key, tiling.value);
 
   Frame frame(context, resources);
   const ptx::Values block = locate_queries(frame, grid);
@@ -346,7 +387,7 @@ void generate(const FlashConfig& config, const Resources& resources, StepContext
 
   Frame::wait_for_previous_kernel();
   FlashLoop loop(frame, {place.batch, place.first_row, tiling.rows(), first_row, tiling.row_tiles}, tiling.sums);
-  attend(frame, tiling, place, loop);
+  attend(frame, tiling, place, loop, narrowed);
   loop.softmax().join_warps(frame, loop.outputs(), place.warp, [&] {
     loop.finish();
     Epilogue(frame, {tiling.rows(), tiling.output_tiles * ptx::kMmaColumns, tiling.row_tiles, tiling.output_tiles, 2},

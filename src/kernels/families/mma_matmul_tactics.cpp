@@ -53,7 +53,6 @@ class Offers {
 
   std::vector<Tactic> all() && {
     const auto products = static_cast<int>(context_.group().anchors.size());
-    constexpr double kLargestCopyBytes = 256 << 20;
     const double left_copy_bytes =
         context_.count(product_.batch * product_.rows * product_.depth) * size_of(DType::F16);
     const std::vector<Sums> ways_to_sum = product_.ways_to_sum(context_);

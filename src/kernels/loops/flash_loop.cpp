@@ -6,6 +6,7 @@
 
 #include "base/integer.hpp"
 #include "graph/access.hpp"
+#include "graph/score.hpp"
 #include "kernels/expressions/expression_cost.hpp"
 #include "ptx/threads.hpp"
 
@@ -110,7 +111,12 @@ FlashLoop::FlashLoop(Frame& frame, const Queries& queries, Sums sums)
   // A warp's rows lie in one group.
   if (attention_.clear) {
     const auto& [first, end] = attention_.clear->keys;
-    clear_ = {bound_of(first, index(queries.warp_first)), bound_of(end, index(queries.warp_first))};
+    const auto [score, parts] = hoist_loads(attention_.clear->score);
+    clear_ = {{bound_of(first, index(queries.warp_first)), bound_of(end, index(queries.warp_first))}, score, {}};
+    for (int row = 0; row < 2 * queries.row_tiles; ++row) {
+      Values& levels = clear_->levels.emplace_back();
+      for (const Expr& part : parts) levels.push_back(evaluate_for_row(part, own_row(row)));
+    }
   }
 }
 
@@ -182,6 +188,20 @@ void FlashLoop::apply_score(const Expr& score, const ptx::Accumulators& products
   ptx::if_else(keys.count <= end_key() - keys.first, whole, any);
 }
 
+void FlashLoop::score_clear_tile(const ptx::Accumulators& products) const {
+  ExpressionWriter writer(frame_, kLaneAxis, 1, ptx::Accuracy::Full);
+  const ptx::Value last_row = frame_.size(frame_.group().extents[kRowAxis]) - 1;
+  for (int row = 0; row < 2 * products.row_tiles(); ++row) {
+    ExpressionWriter::Site site{{index(queries_.batch), ptx::min(own_row(row), last_row).assume_natural(), index(0)},
+                                {Values{}}};
+    for (const ptx::Value& level : clear_->levels[row]) site.results.push_back({level});
+    for (int column = 0; column < 2 * products.column_tiles(); ++column) {
+      site.results[0] = {products.at(row, column).get()};
+      products.at(row, column).set(writer.evaluate(clear_->score, site)[0]);
+    }
+  }
+}
+
 void FlashLoop::hide_unseen(const ptx::Accumulators& scores, const Keys& keys) {
   const bool has_start = !attention_.first_key.is_constant(0);
   const Expr& end = attention_.end_key;
@@ -205,8 +225,8 @@ void FlashLoop::hide_unseen(const ptx::Accumulators& scores, const Keys& keys) {
 void FlashLoop::make_scores(const ptx::Accumulators& products, const Keys& keys) {
   const auto apply = [&] { apply_score(attention_.score, products, keys); };
   if (clear_) {
-    ptx::if_else((clear_->first <= keys.first) & (keys.count <= clear_->end - keys.first),
-                 [&] { apply_score(attention_.clear->score, products, keys); }, apply);
+    ptx::if_else((clear_->keys.first <= keys.first) & (keys.count <= clear_->keys.end - keys.first),
+                 [&] { score_clear_tile(products); }, apply);
   } else if (!softmax_.takes_products()) {
     apply();
   }

@@ -82,6 +82,7 @@ class FlashLoop {
   void score_any_tile(const Expr& of_key, const ptx::Accumulators& products, const Keys& keys) const;
   void score_whole_tile(const Expr& of_key, const ptx::Accumulators& products, const Keys& keys) const;
   void apply_score(const Expr& score, const ptx::Accumulators& products, const Keys& keys) const;
+  void score_clear_tile(const ptx::Accumulators& products) const;
   void hide_unseen(const ptx::Accumulators& scores, const Keys& keys);
 
   Frame& frame_;
@@ -91,7 +92,12 @@ class FlashLoop {
   ExpressionWriter row_writer_;
   KeyRange widest_;
   KeyRange common_;  // to all of the block's queries
-  std::optional<KeyRange> clear_;
+  struct Clear {
+    KeyRange keys;
+    Expr score;
+    std::vector<ptx::Values> levels;  // its further results, for each of the thread's rows
+  };
+  std::optional<Clear> clear_;
   std::vector<KeyRange> ranges_;
   ptx::Accumulators outputs_;
   OnlineSoftmax softmax_;

@@ -12,6 +12,9 @@ namespace kiln {
 // Of a row as scaled, at most.
 inline constexpr float kNarrowedPeak = 8;
 
+// Of an operand that a tactic may narrow beforehand, into a copy.
+inline constexpr double kLargestCopyBytes = 256 << 20;
+
 // What never becomes all zeros by underflow, since a line of zeros is taken to have exact results. A chunk will do
 // where it lies along the depth, and so in one line.
 enum class Nonzero { Chunks, Elements };
