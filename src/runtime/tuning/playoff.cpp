@@ -35,6 +35,14 @@ std::vector<const Candidate*> finalists_of(const Contest& contest) {
 
 }  // namespace
 
+size_t Standing::judge(std::span<const double> microseconds) {
+  least_ = std::min(least_, microseconds[0]);
+  const auto best = std::ranges::min_element(microseconds);
+  if (*best >= kLeastGain * least_) return 0;
+  least_ = *best;
+  return best - microseconds.begin();
+}
+
 Playoff::Playoff(const Plan& untuned, std::span<Contest> contests, std::span<const Weight> weights)
     : untuned_(untuned), contests_(contests) {
   if (!can_race(untuned, weights)) return;
@@ -76,13 +84,7 @@ std::string Playoff::play(Contest& contest, Bench& bench, const std::vector<Kern
   for (const Candidate* finalist : finalists) programs.push_back(with_winners(kernels, contest, *finalist));
   const std::vector<double> times = bench.race(programs, symbols, Bench::Start::BehindRun);
   if (times.empty()) return "";
-  const auto best = std::ranges::min_element(times);
-  // Another process can only lengthen a time, so the winners keep the least that they have shown.
-  standing_us_ = std::min(standing_us_, times[0]);
-  if (*best < kLeastGain * standing_us_) {
-    contest.winner = finalists[best - times.begin()];
-    standing_us_ = *best;
-  }
+  contest.winner = finalists[standing_.judge(times)];
   std::string rows = format("The whole plan, with these for {}\n", contest.step->origins);
   for (size_t number = 0; number < times.size(); ++number) {
     rows += format("  {} {:9.2f} us  {}\n", finalists[number] == contest.winner ? '>' : ' ', times[number],

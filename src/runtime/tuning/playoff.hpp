@@ -17,6 +17,17 @@ struct Contest {
   const Candidate* winner = nullptr;  // once they have been timed
 };
 
+// The least time that the plan has taken with its winners. Another process can only lengthen a time, so a tactic must
+// beat this, and not only the winner's time in the same race.
+class Standing {
+ public:
+  // Takes the plan's time with each finalist, of which the first is the winner so far. Gives the new winner's number.
+  size_t judge(std::span<const double> microseconds);
+
+ private:
+  double least_ = std::numeric_limits<double>::infinity();
+};
+
 // A short kernel overlaps its neighbours, which timing it alone cannot show. So where a problem matters and other
 // candidates came close to its winner, each is tried in the whole plan, and the best becomes the winner.
 class Playoff {
@@ -36,7 +47,7 @@ class Playoff {
   const Plan& untuned_;
   std::span<Contest> contests_;
   std::vector<Contest*> close_;  // the costliest first
-  double standing_us_ = std::numeric_limits<double>::infinity();
+  Standing standing_;
 };
 
 }  // namespace kiln

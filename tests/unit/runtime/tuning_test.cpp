@@ -4,6 +4,7 @@
 #include "base/stopwatch.hpp"
 #include "runtime/cache/memory_cache.hpp"
 #include "runtime/harness.hpp"
+#include "runtime/tuning/playoff.hpp"
 #include "runtime/tuning/trial.hpp"
 
 namespace kiln::testing {
@@ -130,6 +131,17 @@ TEST_F(Tuners, TakeNoMemoryFromOthersForTheirKernels) {
   caller.check(engine, network, 3);
   EXPECT_EQ(engine.statistics().plan, "specialized");
   EXPECT_GT(idle.statistics().scratch_bytes, 0);
+}
+
+TEST(Playoffs, IgnoreARaceThatAnotherProcessSlowed) {
+  Standing standing;
+  const auto winner_of = [&](const std::vector<double>& microseconds) { return standing.judge(microseconds); };
+  EXPECT_EQ(winner_of({1000, 1050, 980}), 2U);
+  EXPECT_EQ(winner_of({1400, 990, 1300}), 0U);
+  EXPECT_EQ(winner_of({1400, 1300, 960}), 2U);
+  EXPECT_EQ(winner_of({960, 959}), 0U);  // within noise
+  EXPECT_EQ(winner_of({900, 920}), 0U);
+  EXPECT_EQ(winner_of({960, 920}), 0U);
 }
 
 TEST(Clocks, AreCoarseUntilATimeLiesBetweenTicks) {
