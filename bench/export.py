@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 _TIMEOUT_S = 400
 _SAMPLED_LAYERS = 8
+# Of the error that 8 bits cause. Errors add as squares, so the whole is 0.87 to 1.12 of the reference's.
+_UNEXPLAINED_SHARE = 0.5
 _SOURCES = ("app_networks.py", "app_zoo.py", "catalog.py", "decoder.py", "subjects.py", "zoo.py")
 _locks: dict[str, threading.Lock] = {}
 
@@ -127,6 +129,20 @@ def ready_tasks(options: argparse.Namespace) -> list[Task]:
     if missing := [name for name, each in found.items() if not each]:
         progress(f"Left out, because bench.export has not put them in {options.cache}: {', '.join(missing)}")
     return [each.task for each in found.values() if each]
+
+
+def _write_int8_data(name: str, path: Path, _turns: Turns) -> float:
+    from bench import rotating
+    from bench.subjects import Subject
+
+    return rotating.write_data(Subject.named(name), path)
+
+
+def in_eight_bits(task: Task, options: argparse.Namespace) -> Task:
+    """The task for `kiln_precision=int8`, which `excess_error` checks. A model that it leaves alone keeps its own."""
+    data = task.data.with_name("int8.npz")
+    error = run_job(partial(_write_int8_data, task.name, data), options.results / f"{task.name}.int8.log", _TIMEOUT_S)
+    return replace(task, data=data, tolerance=_UNEXPLAINED_SHARE * error) if error else task
 
 
 def _check_of(options: argparse.Namespace, name: str) -> Check | None:

@@ -135,7 +135,7 @@ class BoundSession:
         return relative_error(self.output(), self._expected)
 
     def l2_error(self) -> float:
-        return l2_error(self.output(), self._expected)
+        return l2_error(self.output(), self._expected if self._unquantized is None else self._unquantized)
 
 
 def traced_runs(trace: Path) -> list[list[Launch]]:

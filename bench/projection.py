@@ -16,7 +16,7 @@ from pathlib import Path
 
 from bench import counters, kiln, waves
 from bench.catalog import NAMES
-from bench.export import ready_tasks
+from bench.export import in_eight_bits, ready_tasks
 from bench.geforce import CARDS, LIMITS, Work, project, tensor_costs
 from bench.jobs import JobError
 from bench.measure import Launch
@@ -220,7 +220,11 @@ def main() -> int:
         parser.error("Nsight Compute's ncu must be on the path")
     sheet = waves.Sheet(options.results / "projection.json", options.names)
     if not options.report:
-        measure(sheet, ready_tasks(options), options)
+        tasks = ready_tasks(options)
+        if options.precision == "int8":
+            with ThreadPoolExecutor() as pool:
+                tasks = list(pool.map(partial(in_eight_bits, options=options), tasks))
+        measure(sheet, tasks, options)
     report(sheet, waves.Sheet(options.baseline, options.names) if options.baseline else None)
     return sheet.print_failures()
 
