@@ -137,6 +137,17 @@ def test_a_block_whose_keys_are_all_masked_reads_none(tmp_path, form):
         assert_close(result, softmax(q.astype(np.float64) @ k.swapaxes(1, 2) * SCALE + bias) @ v, "tf32")
 
 
+def test_large_values_that_a_mask_hides_do_not_cost_the_others_their_digits(tmp_path, form):
+    shapes = {"q": [2, 128, 32], "k": [2, 128, 32], "v": [2, 128, 32], "bias": [128, 128]}
+    q, k, v, bias = (random(shape, seed=seed) for seed, shape in enumerate(shapes.values()))
+    bias[:, :64] = -np.inf
+    v[:, :64] *= 2.0**24
+    words = f"{form} skipping queries=64 keys=32"
+    session = kiln_session(model_of(shapes), kiln_tuning=0, kiln_dump_dir=str(tmp_path), **options_for(words))
+    assert any(set(words.split()) <= set(name.split()) for _, name in steps(tmp_path))
+    assert checked_error(*run_bound(session, dict(zip(shapes, (q, k, v, bias)))), q, k, v, bias) < 1e-3
+
+
 def test_each_head_has_its_own_scale_and_peaks(tmp_path, form):
     g = Graph(23)
     shapes = {"q": [2, 4, 100, 32], "k": [2, 2, 100, 32], "v": [2, 2, 100, 32]}
