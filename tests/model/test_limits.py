@@ -10,10 +10,11 @@ from onnx import helper, numpy_helper
 from support import Graph, check, cpu_session, kiln_session, partitions, random, run_python
 from support.engines import NO_GPU
 from support.graphs import field
+from support.processes import IS_SANITIZED
 
 OPSETS = [helper.make_opsetid("", 21), helper.make_opsetid("local", 1)]
 # A quarter of what a thread has on Windows.
-STACK_BYTES = 256 * 1024
+STACK_BYTES = 16 << 20 if IS_SANITIZED else 256 << 10
 MEASURE = """
     import json, re, threading, time
     from pathlib import Path
@@ -225,6 +226,8 @@ def test_past_a_limit_the_refusal_is_quick_and_small(outcomes, name):
     error, seconds, mebibytes = outcomes[name]
     print(f"{name}: {seconds:.3f} s, {mebibytes:.0f} MiB")
     assert PAST_A_LIMIT[name][1] in error
+    if IS_SANITIZED:
+        pytest.skip("the outcome is right, but the time and the memory are mostly the sanitizer's")
     assert seconds < 1
     assert mebibytes < 64
 
@@ -234,6 +237,8 @@ def test_within_the_limits_a_model_compiles_on_a_small_stack(outcomes, name):
     error, seconds, mebibytes = outcomes[name]
     print(f"{name}: {seconds:.3f} s, {mebibytes:.0f} MiB")
     assert error == ""
+    if IS_SANITIZED:
+        pytest.skip("the outcome is right, but the time and the memory are mostly the sanitizer's")
     assert seconds < 10
     assert mebibytes < 256
 

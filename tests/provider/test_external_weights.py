@@ -9,6 +9,7 @@ import pytest
 
 from support import Graph, random, run_python
 from support.examples import ort_release
+from support.processes import IS_SANITIZED
 
 WIDTH = 4096
 MEASURE = """
@@ -78,4 +79,6 @@ def test_the_host_keeps_no_copy(tmp_path, table_mib, has_branch):
         path.with_suffix(".data").unlink()
     print(f"\n{size >> 20} MiB of weights: own host memory grew by {peak >> 20} MiB at most, and {kept >> 20} MiB stay")
     assert sums == [last.sum(), (first + last).sum() * (-1 if has_branch else 1)]
+    if IS_SANITIZED:
+        pytest.skip("the result is right, but the memory is mostly the sanitizer's")
     assert peak < size / 2

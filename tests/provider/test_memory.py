@@ -10,6 +10,7 @@ import pytest
 import onnxruntime_ep_kiln as kiln
 from support import Graph, assert_close, cuda, kiln_session, random, run_python
 from support.examples import affine, affine_model, ort_release, run_options
+from support.processes import IS_SANITIZED
 
 
 @pytest.mark.simulator
@@ -131,4 +132,6 @@ def test_the_hosts_copy_of_the_weights_is_released(tmp_path):
     """
     total, growth = map(int, run_python(code).stdout.split())
     assert total == table[-1].sum()
+    if IS_SANITIZED:
+        pytest.skip("the result is right, but the memory is mostly the sanitizer's")
     assert growth < 0.75 * table.nbytes

@@ -160,7 +160,8 @@ def test_no_relative_entry_of_a_search_path_is_followed_on_linux(linux, tmp_path
         operators = linux.compile_library(tmp_path / "outer.so", "", "-Wl,--no-as-needed", operators)
     plant_decoy(linux, tmp_path / "downloads" / place / helper.name)
     settings = {"cwd": tmp_path / "downloads", "LD_LIBRARY_PATH": environment}
-    assert "DECOY" in linux.run("ort_host", LD_PRELOAD=operators, **settings).stdout
+    preloaded = f"{os.environ.get('LD_PRELOAD', '')} {operators}"  # a sanitizer must stay first
+    assert "DECOY" in linux.run("ort_host", LD_PRELOAD=preloaded, **settings).stdout
     text = doctor(linux, f"--customOpLibrary={operators}", expect=1, **settings)
     assert "DECOY" not in text and "libhelper.so might be taken from the working directory" in text, text
 

@@ -5,6 +5,9 @@ import subprocess
 import sys
 import textwrap
 
+# A sanitizer multiplies the time, the memory and the stack that code takes.
+IS_SANITIZED = any(name in os.environ.get("LD_PRELOAD", "") for name in ("libasan", "libtsan"))
+
 
 def run_python(code, timeout=300, **environment):
     """Asserts a clean exit and returns the finished process. A variable set to None is removed."""
