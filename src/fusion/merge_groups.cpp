@@ -56,8 +56,10 @@ class Merger {
     for (int first = 0; settings_.specialized && first < count; ++first) try_chain(first);
     for (int rows = 0; settings_.specialized && rows < count; ++rows) try_computed_elements(rows);
     for (int second = 1; settings_.specialized && second < count; ++second) {
-      for (int first = std::max(second - kSiblingReach, 0); first < second; ++first)
+      for (int first = std::max(second - kSiblingReach, 0); first < second; ++first) {
         try_merge(first, second, with_sibling_map, Misses::Ignored);
+        try_merge(first, second, with_sibling_rows);
+      }
     }
     std::erase_if(groups_, [](const Group& group) { return group.nodes.empty(); });
   }
@@ -117,7 +119,7 @@ class Merger {
       after += microseconds_of(ranking, misses);
       families.insert(ranking.tactics[0].tactic.config.index());
       narrows_choice = narrows_choice || group.kind == Group::Kind::Chain || group.patch ||
-                       (group.anchors.size() == 1 && !group.reductions.empty());
+                       (group.runs_anchors() && group.anchors.size() == 1 && !group.reductions.empty());
       matches_filter = matches_filter || ranking.matches_filter;
     }
     bool parts_match_filter = false;

@@ -10,6 +10,7 @@ namespace kiln {
 namespace {
 
 constexpr int kDeepestOperand = 160;
+constexpr size_t kMostReductions = 6;  // of merged rows, whose elements all stay in registers
 
 const MatMul* matmul_of(const Graph& graph, const Group& group) {
   return group.kind == Group::Kind::Tiles ? std::get_if<MatMul>(&graph.nodes[group.anchors[0]].primitive) : nullptr;
@@ -104,6 +105,58 @@ std::optional<Group> with_computed_image(const Graph& graph, const Group& source
   return merged;
 }
 
+bool reduces_contiguous_rows(const Group& group) {
+  return group.kind == Group::Kind::Rows && group.rows_are_contiguous && !group.columns && !group.reductions.empty();
+}
+
+bool share_a_source(const Graph& graph, const Group& first, const Group& second) {
+  const std::vector<ValueId> sources = values_read_by(graph, first);
+  const std::vector<ValueId> more = values_read_by(graph, second);
+  const auto is_shared = [&](ValueId id) {
+    return graph[id].kind != ValueKind::Weight && std::ranges::count(sources, id) > 0;
+  };
+  return std::ranges::any_of(more, is_shared) && sources.size() + more.size() <= kMostOperands;
+}
+
+// Puts `earlier` before the group's own reductions, but for those with which both begin.
+Group after_reductions(const std::vector<Reduction>& earlier, Group rows) {
+  const auto is_same = [](const Reduction& a, const Reduction& b) { return a.op == b.op && a.body == b.body; };
+  const auto common = static_cast<int>(std::ranges::mismatch(earlier, rows.reductions, is_same).in1 - earlier.begin());
+  const int added = static_cast<int>(earlier.size()) - common;
+  for (Expr* expr : expressions_of(rows)) {
+    *expr = rewrite(*expr, [&](const Expr& part) {
+      return part.op() == Op::Result && part.id() >= common ? result(part.id() + added, part.type()) : part;
+    });
+  }
+  rows.reductions.insert(rows.reductions.begin() + common, earlier.begin() + common, earlier.end());
+  return rows;
+}
+
+// Each of the rows repeats the reductions of the source's only one.
+std::optional<Group> with_computed_row(const Graph& graph, const Group& source, const Group& rows) {
+  if (!reduces_contiguous_rows(source) || !reduces_contiguous_rows(rows) || source.stores.size() != 1 ||
+      source.stores[0].once_per_row || source.extents != Shape{1, rows.extents[1]} ||
+      !std::ranges::all_of(rows.stores, &Store::once_per_row) ||
+      source.reductions.size() + rows.reductions.size() > kMostReductions) {
+    return std::nullopt;
+  }
+  const Index axes{0, Dim::axis(1, rows.extents[1])};
+  std::vector<Reduction> earlier = source.reductions;
+  for (Reduction& reduction : earlier) reduction.body = reduction.body.at(axes);
+  const Store& store = source.stores[0];
+  const Dim offset = offset_of(graph, store.value, at(store.position, axes));
+  const Expr element = as_stored(graph, store).at(axes);
+
+  Group merged = after_reductions(earlier, rows);
+  for (Reduction& reduction : merged.reductions) {
+    reduction.body = rewrite(reduction.body, [&](const Expr& part) {
+      return is_view(part) && part.id() == store.value && offset_of(graph, part) == offset ? element : part;
+    });
+  }
+  merged.nodes.insert(merged.nodes.begin(), source.nodes.begin(), source.nodes.end());
+  return values_read_by(graph, merged).size() <= kMostOperands ? std::optional(std::move(merged)) : std::nullopt;
+}
+
 }  // namespace
 
 std::optional<Group> appended(const Graph& graph, Group first, const Group& second, const Index& axes) {
@@ -177,13 +230,22 @@ std::optional<Group> with_sibling_map(const Graph& graph, const Group& first, co
   };
   if (!std::ranges::all_of(first.stores, is_in_order) || !std::ranges::all_of(second.stores, is_in_order))
     return std::nullopt;
-  const std::vector<ValueId> sources = values_read_by(graph, first);
-  const auto is_shared = [&](ValueId id) {
-    return graph[id].kind != ValueKind::Weight && std::ranges::count(sources, id) > 0;
-  };
-  const std::vector<ValueId> more = values_read_by(graph, second);
-  if (std::ranges::none_of(more, is_shared) || sources.size() + more.size() > kMostOperands) return std::nullopt;
-  return appended(graph, first, second, {});
+  return share_a_source(graph, first, second) ? appended(graph, first, second, {}) : std::nullopt;
+}
+
+std::optional<Group> with_sibling_rows(const Graph& graph, const Group& first, const Group& second) {
+  if (!reduces_contiguous_rows(first) || !reduces_contiguous_rows(second) || first.extents != second.extents ||
+      first.stores.size() + second.stores.size() > kMostStores ||
+      first.reductions.size() + second.reductions.size() > kMostReductions || !share_a_source(graph, first, second)) {
+    return std::nullopt;
+  }
+  for (const ValueId operand : values_read_by(graph, second)) {
+    if (std::ranges::count(first.stores, operand, &Store::value) > 0) return std::nullopt;
+  }
+  Group merged = after_reductions(first.reductions, second);
+  merged.stores.insert(merged.stores.begin(), first.stores.begin(), first.stores.end());
+  merged.nodes.insert(merged.nodes.begin(), first.nodes.begin(), first.nodes.end());
+  return merged;
 }
 
 std::optional<Group> with_row_statistics(const Graph& graph, const Group& product, const Group& rows) {
@@ -275,6 +337,7 @@ std::optional<Group> with_computed_elements(const Graph& graph, const Group& sou
 }
 
 std::optional<Group> with_computed_left(const Graph& graph, const Group& source, const Group& product) {
+  if (product.kind == Group::Kind::Rows) return with_computed_row(graph, source, product);
   if (product.kind == Group::Kind::Tiles && !product.left && source.stores.size() == 1 &&
       std::holds_alternative<Conv>(graph.nodes[product.anchors[0]].primitive)) {
     return with_computed_image(graph, source, product);

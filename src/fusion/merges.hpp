@@ -22,6 +22,10 @@ std::optional<Group> with_sibling_product(const Graph& graph, const Group& first
 // Two maps of one size that read from one tensor.
 std::optional<Group> with_sibling_map(const Graph& graph, const Group& first, const Group& second);
 
+// Two sets of reductions over rows of one size that read from one tensor, such as the norms of queries and keys.
+// Forming groups joins only neighbours of one shape.
+std::optional<Group> with_sibling_rows(const Graph& graph, const Group& first, const Group& second);
+
 // A product, and reductions over its rows with what they are applied to, such as a norm.
 std::optional<Group> with_row_statistics(const Graph& graph, const Group& product, const Group& rows);
 
@@ -31,7 +35,8 @@ std::optional<Group> with_column_statistics(const Graph& graph, const Group& pro
 // Reductions over rows that compute the elements of a map themselves, and store them on the way.
 std::optional<Group> with_computed_elements(const Graph& graph, const Group& source, const Group& rows);
 
-// A product that computes its left operand itself, which `source` then need not store for it.
+// A product that computes its left operand itself, which `source` then need not store for it. It may be a product of
+// one row that runs as a reduction.
 std::optional<Group> with_computed_left(const Graph& graph, const Group& source, const Group& product);
 
 }  // namespace kiln
