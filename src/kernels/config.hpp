@@ -127,8 +127,8 @@ struct CacheConfig {
   int warp_keys;
   int stages;
   int column_parts = 1;  // warps that have the same scores, and each a part of a wide head's result
-  int row_tiles = 1;     // when decoding; the other warps share out the keys
-  int most_tokens = 0;   // likewise
+  int row_tiles = 1;     // the other warps share out the keys
+  int most_tokens = 0;   // when decoding
 };
 
 struct LinearAttentionConfig {

@@ -168,6 +168,14 @@ def test_a_few_tokens_take_one_launch(tmp_path, card, heads, size, tokens):
     assert steps(tmp_path)[-1][0] == "cached_attention"
 
 
+@pytest.mark.parametrize(("sequences", "tactic"), [(2, "prefill keys=128"), (5, "prefill keys=64")])
+@pytest.mark.parametrize("window", [{}, {"local_window_size": 70}])
+@pytest.mark.needs_sm(86)
+def test_a_prompt_that_leaves_processors_free_takes_twice_the_keys_at_once(tmp_path, sequences, tactic, window):
+    case = (150, [0, 90, 5, 64, 130][:sequences])
+    Layer(pairs=16, heads=2, attributes=window).check(tmp_path, case, tactic=tactic, kiln_card="rtx3060")
+
+
 @pytest.mark.parametrize(("size", "tokens"), [(8, 8), (8, 16), (16, 16), (24, 16)])
 def test_many_queries_of_a_short_head_find_their_new_keys(tmp_path, size, tokens):
     Layer(8, 1, size).check(tmp_path, (tokens, [70]))

@@ -36,10 +36,9 @@ struct CacheTiling : CacheConfig {
         token_passes(decodes ? static_cast<int>(ceil_div(most_tokens, shape.rows_per_pass(threads()))) : 0) {}
 
   int threads() const { return warps * ptx::kWarpSize; }
-  int owners() const { return decodes ? row_tiles : warps / column_parts; }
   int slices() const { return warps / writers(); }
-  int writers() const { return owners() * column_parts; }
-  int rows() const { return owners() * tile_rows; }
+  int writers() const { return row_tiles * column_parts; }
+  int rows() const { return row_tiles * tile_rows; }
   int keys() const { return slices() * warp_keys; }
   int shared_bytes() const {
     return std::max(query.bytes() + stages * 2 * cache.bytes(),
@@ -83,7 +82,7 @@ class CachedAttentionKernel {
             tiling_.rows()),
         warp_{ptx::warp_index() % tiling_.writers(), tiling_.writers(),
               ptx::warp_index() / tiling_.writers() % tiling_.slices(), tiling_.slices()},
-        first_column_(ptx::warp_index() / tiling_.owners() % tiling_.column_parts *
+        first_column_(ptx::warp_index() / tiling_.row_tiles % tiling_.column_parts *
                       (tiling_.output_tiles * ptx::kMmaColumns)) {}
 
   // The launch happens where `condition` is 1.
@@ -135,7 +134,7 @@ class CachedAttentionKernel {
     return {frame_, tiling, block_[1], find_row, first_column_};
   }
 
-  Value row_in_block() const { return ptx::warp_index() % tiling_.owners() * tiling_.tile_rows; }
+  Value row_in_block() const { return ptx::warp_index() % tiling_.row_tiles * tiling_.tile_rows; }
   Value warp_row() const { return first_row_ + row_in_block(); }
   ptx::Address tile_of(Cached tensor, const ptx::Address& stage) const {
     return stage + tensor * tiling_.cache.bytes();
@@ -323,11 +322,13 @@ class ConfigSearch {
   }
 
   CacheConfig for_prompts() const {
+    if (const std::optional<CacheConfig> config = for_short_prompts()) return *config;
     for (const int warps : {4, 2, 1}) {
       for (int parts = 1; parts <= warps; parts *= 2) {
         for (const int most_bytes : {modest_bytes(), target_.shared_bytes_per_block}) {
           for (int stages = 2; stages >= (is_wide() && most_bytes > modest_bytes() ? 1 : 2); --stages) {
-            if (const auto config = with_most_keys({false, warps, 0, stages, parts}, most_bytes)) return *config;
+            if (const auto config = with_most_keys({false, warps, 0, stages, parts, warps / parts}, most_bytes))
+              return *config;
           }
         }
       }
@@ -336,6 +337,14 @@ class ConfigSearch {
   }
 
  private:
+  // Where each block has a processor to itself, only a second set of warps can fill the waits of the first.
+  std::optional<CacheConfig> for_short_prompts() const {
+    constexpr int kRowTiles = 4;
+    const Dim blocks = ceil_div(shape_.rows, kRowTiles * shape_.tile_rows) * shape_.heads;
+    if (is_wide() || blocks.range().max > target_.machine.processors) return std::nullopt;
+    return with_most_keys({false, 2 * kRowTiles, 0, 2, 1, kRowTiles}, target_.shared_bytes_per_block);
+  }
+
   bool is_wide() const { return row_bytes_ > 512; }
   // Leaves room for the kernels before and after.
   int modest_bytes() const { return std::min(target_.shared_bytes_per_block, target_.machine.shared_bytes * 5 / 8); }
@@ -424,10 +433,8 @@ std::vector<Tactic> cached_attention_tactics(const StepContext& context) {
 }
 
 TacticName describe(const CacheConfig& config) {
-  const int warps = config.warps / config.column_parts;
-  const int row_tiles = config.decodes ? config.row_tiles : warps;
-  return {format("{} queries={} keys={}", config.decodes ? "decode" : "prefill", row_tiles * ptx::kMmaRows,
-                 warps / row_tiles * config.warp_keys)};
+  return {format("{} queries={} keys={}", config.decodes ? "decode" : "prefill", config.row_tiles * ptx::kMmaRows,
+                 config.warps / config.column_parts / config.row_tiles * config.warp_keys)};
 }
 
 void generate(const CacheConfig& config, const Resources& resources, StepContext& context) {
