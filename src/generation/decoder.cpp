@@ -15,7 +15,8 @@ constexpr int kFeedThreads = 256;
 constexpr int kMaskElementsPerThread = 8;
 
 // Makes a run's token inputs from the slots' histories, with a row of blocks for each slot. The mask keeps the cache's
-// length, so that every token has the same shapes and addresses, and replays one CUDA graph.
+// length, so that every token has the same shapes and addresses, and replays one CUDA graph. It also brings the
+// sampler's draws from the host, so that a plain token needs no launch for copies.
 KernelPtr load_feed_kernel(KernelLoader& kernels, const DecoderLayout& layout) {
   using namespace ptx;
   using ptx::Value;
@@ -28,6 +29,9 @@ KernelPtr load_feed_kernel(KernelLoader& kernels, const DecoderLayout& layout) {
   const Address positions = address_parameter(builder);
   const Value width = size_parameter();
   const Value capacity = size_parameter();
+  const Address draws = address_parameter(builder);
+  const Address staged_draws = address_parameter(builder);
+  const Value draw_vectors = size_parameter();
   const Value row = block_index();
   const Value start = load(starts.element(row, 4), DType::I32);
   const auto write = [&](int input, const Address& tensor, const Value& index, const Value& value) {
@@ -36,6 +40,10 @@ KernelPtr load_feed_kernel(KernelLoader& kernels, const DecoderLayout& layout) {
   };
   const Value first = block_index(1) * kFeedThreads + thread_index();
   const Value step = block_count(1) * kFeedThreads;
+  for_range(row * step + first, draw_vectors, block_count() * step, [&](const Value& vector) {
+    store_words(draws.element(vector, alignof(Draw)),
+                load_words(staged_draws.element(vector, alignof(Draw)), alignof(Draw)), alignof(Draw));
+  });
   for_range(first, capacity, step, [&](const Value& position) {
     write(layout.mask, mask, row * capacity + position,
           select(position < start + width, Value::integer(Type::I32, 1), 0));
@@ -221,7 +229,6 @@ void Decoder::plan_run(Round& round, std::span<const Row> rows, int width) {
     ++row;
   }
 
-  sampler_.upload(round, draws);
   bool has_restored = false;
   for (int number = 0; number < shape.slots; ++number) {
     const int slot = first_slot + number;
@@ -242,7 +249,8 @@ void Decoder::plan_run(Round& round, std::span<const Row> rows, int width) {
   round.launch(*feed_, {shape.slots, ceil_div(setting_.capacity, kFeedThreads * kMaskElementsPerThread)},
                {round.stage(std::as_bytes(std::span(starts))), setting_.token_at(first_slot, is_draft_head() ? 1 : 0),
                 ids_.address(), mask_.address(), positions_.address(), static_cast<uint64_t>(width),
-                static_cast<uint64_t>(setting_.capacity)});
+                static_cast<uint64_t>(setting_.capacity), sampler_.draws(),
+                round.stage(std::as_bytes(std::span(draws))), draws.size() * sizeof(Draw) / alignof(Draw)});
 
   if (!latest_ || !latest_->has(first_slot, shape)) latest_ = std::make_shared<Binding>(*this, first_slot, shape);
   round.add([this, binding = latest_](double& microseconds) { return run(*binding, microseconds); });

@@ -238,6 +238,7 @@ bool Generator::collect(const Part& part) {
   counts_.guesses_accepted += accepted;
   conversation.hidden_states = part.read_up_to + accepted;
   keep(part.slot, length + accepted);
+  conversation.uploaded = conversation.length();  // the sampler has written the new ones
   // A head has made its later guesses from its own hidden states.
   if (Decoder* const draft = decoders_.draft(); draft && draft->is_draft_head())
     draft->progress(part.slot).keep(length - 1);

@@ -62,6 +62,7 @@ void Generator::plan_round() {
 void Generator::plan_catching_up(int slot) {
   Conversation& conversation = conversations_[slot];
   const int last = conversation.length() - 1;
+  const int uploaded = conversation.uploaded;
   keep(slot, last);
   Decoder& model = decoders_.model();
   int best = model.progress(slot).position() + kLeastSharedTokens - 1;
@@ -78,7 +79,7 @@ void Generator::plan_catching_up(int slot) {
     conversation.hidden_states = best;
   }
 
-  const int uploaded = std::exchange(conversation.uploaded, conversation.length());
+  conversation.uploaded = conversation.length();
   round_.upload(decoders_.setting().token_at(slot, uploaded),
                 std::as_bytes(std::span(conversation.tokens).subspan(uploaded)));
   if (!std::exchange(conversation.is_mask_uploaded, true))

@@ -314,7 +314,7 @@ class Chooser {
     const Values fields{select(is_finite, token, Choice::kNoFiniteScore), bitcast(log_probability, Type::I32),
                         load(place, DType::I32), Value::integer(Type::I32, 0)};
     store_vector(choice, DType::I32, fields, choice.base != 0);
-    store(place, DType::I32, token, choice.base == 0);
+    store(place, DType::I32, token);
   }
 
   int vocabulary_;
@@ -366,10 +366,6 @@ Sampler::Sampler(KernelLoader& kernels, Allocator& allocator, CUstream stream, D
       draws_(allocator.allocate(most_draws * int64_t{sizeof(Draw)}, stream, false)),
       scores_(allocator.allocate(most_draws * tiles_ * kTileTokens * 4, stream, false)),
       summaries_(allocator.allocate(most_draws * tiles_ * kSummaryBytes, stream, false)) {}
-
-void Sampler::upload(Round& round, std::span<const Draw> draws) const {
-  round.upload(draws_.address(), std::as_bytes(draws));
-}
 
 void Sampler::add_launches(Round& round, int64_t draw_count) const {
   if (draw_count == 0) return;

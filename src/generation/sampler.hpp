@@ -1,7 +1,5 @@
 #pragma once
 
-#include <span>
-
 #include "generation/round.hpp"
 #include "generation/sampling.hpp"
 #include "runtime/device/allocator.hpp"
@@ -27,7 +25,7 @@ struct alignas(16) Draw {
   static Draw of(const Sampling& sampling, uint64_t seed, int position, CUdeviceptr history, CUdeviceptr allowed);
 
   uint64_t logits = 0;
-  uint64_t choice = 0;  // 0 puts the token in the history, as a guess
+  uint64_t choice = 0;  // 0 for a guess, which the host does not learn
   uint64_t history = 0;
   uint64_t allowed = 0;
   uint64_t noise_key = 0;
@@ -48,8 +46,8 @@ class Sampler {
   Sampler(KernelLoader& kernels, Allocator& allocator, CUstream stream, DType logits_type, int64_t vocabulary,
           int most_draws);
 
-  // The first goes before the run that makes the logits, whose other uploads it joins.
-  void upload(Round& round, std::span<const Draw> draws) const;
+  // Where its launches expect the draws. Each puts its token in the history.
+  CUdeviceptr draws() const { return draws_.address(); }
   void add_launches(Round& round, int64_t draw_count) const;
 
  private:

@@ -13,7 +13,7 @@ import pytest
 
 import onnxruntime_ep_kiln as kiln
 from onnxruntime_ep_kiln.native import Generator, KilnError, ReplyState, Speculation
-from support import engines
+from support import cuda, engines
 from support.generation import (
     CAPACITY,
     GENERIC,
@@ -36,6 +36,21 @@ def test_a_reply_follows_a_prompt_that_is_read_in_chunks(folder_of, family):
     assert np.isnan(conversation.log_probabilities[:37]).all()
     assert_follows_the_model(folder_of(family), conversation, 20)
     assert generator.statistics()["tokens_read"] == 37 + 19
+
+
+@pytest.mark.simulator
+def test_a_plain_token_adds_three_launches_to_the_models_graph(tmp_path):
+    generator = open_generator(write_tiny_model(tmp_path))
+    conversation = generator[0]
+    conversation.tokens = prompt(5)
+    conversation.reply(20, end_tokens=[])
+    while conversation.length < 15:
+        generator.advance()
+    cuda.reset_counts()
+    finish(generator)
+    assert cuda.calls("cuGraphLaunch") == 10
+    assert cuda.calls("cuLaunchKernelEx") == 3 * 10
+    assert_follows_the_model(tmp_path, conversation, 20)
 
 
 def test_a_new_turn_reads_only_what_is_new(folder_of, family):
