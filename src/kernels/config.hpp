@@ -129,6 +129,7 @@ struct CacheConfig {
   int column_parts = 1;  // warps that have the same scores, and each a part of a wide head's result
   int row_tiles = 1;     // the other warps share out the keys
   int most_tokens = 0;   // when decoding
+  Sums sums = Sums::Wide;
 };
 
 struct LinearAttentionConfig {
@@ -150,6 +151,7 @@ struct ThinConfig {
   int stages = 0;  // of rows in shared memory; with none they come through L1
   int splits = 1;  // blocks along the depth
   bool is_paired = false;
+  Sums sums = Sums::Wide;
 };
 
 // A block of warpgroups that multiply and one warp that copies for them. The block may work through many tiles.

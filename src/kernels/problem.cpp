@@ -112,6 +112,13 @@ class Closure {
 
 }  // namespace
 
+bool Problem::can_be_timed() const {
+  return std::ranges::none_of(graph.nodes, [](const Node& node) {
+    const auto* attention = std::get_if<Attention>(&node.primitive);
+    return (attention && attention->cache) || std::holds_alternative<RoutedMatMul>(node.primitive);
+  });
+}
+
 Dim Problem::depth() const {
   if (group.kind == Group::Kind::Rows) return group.extents[1];
   if (group.kind != Group::Kind::Tiles) return 1;

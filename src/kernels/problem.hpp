@@ -35,6 +35,8 @@ struct Problem {
   Shape narrow_sizes() const;
   // The size that a block's loop runs over.
   Dim depth() const;
+  // Not if its work depends on routes or on the lengths of caches, for which test data cannot stand in.
+  bool can_be_timed() const;
 };
 
 struct PosedProblem {

@@ -25,7 +25,7 @@ struct Step {
 
   std::shared_ptr<const Problem> problem;  // null for a step that computes no node
   std::string tactic;
-  int tactic_count = 1;
+  int tactic_count = 1;  // that the tuner may try
   Resources resources;
   Estimate estimate;
   std::vector<std::pair<Dim, double>> free_factors;  // of a product's work, with the values that were estimated

@@ -186,7 +186,7 @@ class PlanBuilder {
     const bool may_widen = is_promoted(best) && wide != ranking.tactics.end();
     const bool widens = may_widen && options_.needs_wide_sums && options_.needs_wide_sums(problem.identity);
     solution.tactic = widens ? &*wide : &best;
-    solution.tactic_count = static_cast<int>(ranking.tactics.size());
+    solution.tactic_count = problem.can_be_timed() ? static_cast<int>(ranking.tactics.size()) : 1;
     solution.may_widen = may_widen && !widens;
   }
 

@@ -3,6 +3,7 @@
 import ml_dtypes as ml
 import numpy as np
 from onnx import TensorProto
+from onnxruntime.tools.onnx_model_utils import make_dim_param_fixed
 from test_cache_forms import Decoder
 from test_experts import Experts
 from test_linear_attention import conv_layer, linear_layer
@@ -124,6 +125,11 @@ def dump_cheaper_products(folder):
     kiln_session(attention(np.float16, [1, 8, 2048, 128]), kiln_precision="int8", **options)
     kiln_session(linear(np.float16, 256, 3072, 512), kiln_precision="int8", **options)
     kiln_session(decoder_layer(512, 128, True), kiln_precision="int8", kiln_tactic_filter="int8", **options)
+    kiln_session(decoder_layer(512, 128, False), **options)
+    for kind in ("", "int"):
+        experts = Experts(kind=kind, width=1024, inner=512, count=8).model()
+        make_dim_param_fixed(experts.graph, "s", 256)
+        kiln_session(experts, **options)
     g = Graph(23)
     causal = g.Attention(*(g.input(name, np.float16, [1, 8, 2048, 64]) for name in "qkv"), is_causal=1)
     kiln_session(g.model(causal), kiln_tactic_filter="skipping", **options)

@@ -45,7 +45,9 @@ struct CacheTiling : CacheConfig {
                     OnlineSoftmax::bytes_to_join(1, output_tiles, writers(), slices()));
   }
 
-  int registers() const { return 4 * output_tiles + warp_keys / 2 + 8 * token_passes + 80; }
+  int registers() const {
+    return 4 * output_tiles + warp_keys / 2 + 8 * token_passes + 80 + Summation::registers(sums, 1, output_tiles);
+  }
 
   int tile_rows;
   ptx::SharedTile query;
@@ -157,7 +159,8 @@ class CachedAttentionKernel {
     }
     Frame::wait_for_previous_kernel();
     loop_.emplace(frame_,
-                  FlashLoop::Queries{block_[1], first_row_, tiling_.rows(), warp_row(), 1, tiling_.column_parts});
+                  FlashLoop::Queries{block_[1], first_row_, tiling_.rows(), warp_row(), 1, tiling_.column_parts},
+                  tiling_.sums);
     load_tokens(queries);
     // Whole blocks that have nothing to do leave: all after a bad length, and further on those without keys.
     ptx::if_then(start_ < 0, [&] {
@@ -196,6 +199,11 @@ class CachedAttentionKernel {
       });
     };
     ring.stream(turns, fill, consume, mend);
+    loop_->check_sums([&] {
+      ring.prime(turns, fill);
+      ring.await();
+      ring.stream(turns, fill, consume);
+    });
   }
 
   // A product's step takes two chunks. The copies never touch this one.
@@ -393,17 +401,20 @@ Resources resources_of(const CacheTiling& tiling, const CacheShape& shape, const
   resources.shared_bytes = tiling.shared_bytes();
   resources.launches = (tiling.decodes || !shape.cache.extends ? 1 : 2) + (shape.may_slide() ? 1 : 0);
   resources.multiplier = multiplier_for(shape.type);
+  resources.half_sum_share = tiling.sums == Sums::Promoted ? 0.5 : 0;
   resources.turns = std::ceil(seen / tiling.keys() / splits);
   resources.turn =
       work_of_copies(2 * tiling.keys(), row_bytes) + SoftmaxCost(context).of_tiles(tiling.warps, 1, tiling.warp_keys) +
       work_of_steps(tiling.warps * head_steps, 1, tiling.warp_keys / ptx::kMmaColumns, shape.type, context.target()) +
       work_of_steps(tiling.warps * key_steps, 1, tiling.output_tiles, shape.type, context.target()) +
       work_of_fragments(tiling.warps * head_steps * (ptx::kMmaRows + 2 * tiling.warp_keys), shape.type) +
+      Summation::work_of_steps(tiling.sums, key_steps, 1, tiling.output_tiles) * tiling.warps +
       Work{.trips = 1, .barriers = 1};
   resources.once =
       work_of_copies(tiling.rows(), row_bytes) +
       EpilogueCost(context).of_tile(tiling.rows(), tiling.output_tiles * ptx::kMmaColumns, 4 * tiling.output_tiles) +
       OnlineSoftmax::work_to_join(1, tiling.output_tiles, tiling.writers(), tiling.slices()) +
+      Summation::work_to_finish(tiling.sums, 1, tiling.output_tiles) * tiling.warps +
       Work{.instructions = tiling.warps * kSetUpInstructions, .trips = splits > 1 ? 4.0 : 1.0};
   // Like weights, a cache has left L2 since its last use.
   resources.weight_bytes = 2 * context.count(shape.heads) * longest * shape.row_bytes();
@@ -425,16 +436,27 @@ void add_decoding_alternative(const CacheShape& shape, StepContext& context) {
 }  // namespace
 
 std::vector<Tactic> cached_attention_tactics(const StepContext& context) {
+  constexpr int kMostPromotedRegisters = 255;
   const CacheShape shape(context);
   const ConfigSearch search(shape, context.target());
   const Range tokens = shape.tokens.range();
-  const CacheConfig config = search.for_decoding(tokens.min > 0 ? tokens.max : 0).value_or(search.for_prompts());
-  return {{config, resources_of({config, shape}, shape, context)}};
+  CacheConfig config = search.for_decoding(tokens.min > 0 ? tokens.max : 0).value_or(search.for_prompts());
+  const bool may_promote =
+      !config.decodes && !shape.has_codes() && config.column_parts == 1 && context.target().has_async_copy();
+  std::vector<Tactic> tactics;
+  for (const Sums sums :
+       may_promote ? sums_for(context, shape.type, shape.attention.is_exact) : std::vector{Sums::Wide}) {
+    config.sums = sums;
+    const CacheTiling tiling(config, shape);
+    if (sums == Sums::Wide || tiling.registers() <= kMostPromotedRegisters)
+      tactics.push_back({config, resources_of(tiling, shape, context)});
+  }
+  return tactics;
 }
 
 TacticName describe(const CacheConfig& config) {
-  return {format("{} queries={} keys={}", config.decodes ? "decode" : "prefill", config.row_tiles * ptx::kMmaRows,
-                 config.warps / config.column_parts / config.row_tiles * config.warp_keys)};
+  return {format("{} queries={} keys={}{}", config.decodes ? "decode" : "prefill", config.row_tiles * ptx::kMmaRows,
+                 config.warps / config.column_parts / config.row_tiles * config.warp_keys, word_for(config.sums))};
 }
 
 void generate(const CacheConfig& config, const Resources& resources, StepContext& context) {

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <functional>
 
 #include "base/format.hpp"
 #include "base/integer.hpp"
@@ -15,6 +16,7 @@
 #include "kernels/families/families.hpp"
 #include "kernels/limits.hpp"
 #include "kernels/loops/copy_ring.hpp"
+#include "kernels/loops/summation.hpp"
 #include "kernels/sinks/partial_sums.hpp"
 #include "kernels/sources/routing.hpp"
 #include "kernels/sources/staged_rows.hpp"
@@ -69,6 +71,8 @@ struct ThinTiling : ThinConfig {
   int owners() const { return warps / slices; }
   int lines() const { return owners() * line_tiles * kTileLines; }
   int rounds(const ThinShape& shape) const { return static_cast<int>(ceil_div(shape.steps, splits * slices * ahead)); }
+  // With fewer rows, the weights' bytes take longer than their products.
+  Sums sums_of(int own_row_tiles) const { return own_row_tiles >= kMostRowTiles ? sums : Sums::Wide; }
   int accumulators() const { return 4 * line_tiles * row_tiles; }
   StagedRows::Layout staging(const ThinShape& shape) const { return {rows(), slices, shape.runs, stages}; }
   int shared_bytes(const ThinShape& shape) const {
@@ -176,11 +180,18 @@ class ThinKernel {
     return piece < shape_.pieces - further_steps * kPiecesPerStep;
   }
 
+  // Beyond the last line, promoted sums need lines that differ, or all of a row's are too often small by chance.
+  Value existing_line(const Value& line) const {
+    const auto lines = static_cast<int>(shape_.lines);
+    const bool wraps = tiling_.sums == Sums::Promoted && lines % tiling_.lines() != 0;
+    return wraps ? line.assume_natural() % lines : ptx::min(line, lines - 1);
+  }
+
   // Of each tile, a lane has two adjacent lines.
   std::vector<Values> fetch(const Value& piece, int further_steps, const Value& wanted) const {
     std::vector<Values> lines;
     for (int own = 0; own < 2 * tiling_.line_tiles; ++own) {
-      const Value line = ptx::min(first_line_ + (own / 2 * kTileLines + own % 2), static_cast<int>(shape_.lines) - 1);
+      const Value line = existing_line(first_line_ + (own / 2 * kTileLines + own % 2));
       const Value column =
           index(team_[Grouping::kExpert]) * shape_.product_lines() + index(line) / static_cast<int>(readers_.size());
       lines.push_back(reader_of(own).fetch(column, index(piece), further_steps * kPiecesPerStep,
@@ -202,6 +213,13 @@ class ThinKernel {
     return frame_.element(frame_.reads(a.id()), size_of(shape_.type), start, Values{index(row_at(place))});
   }
 
+  std::vector<ptx::Address> own_rows(int row_tiles) {
+    std::vector<ptx::Address> rows;
+    for (int tile = 0; tile < row_tiles; ++tile)
+      rows.push_back(row_address(Accumulators::row_of(0) + tile * kTileRows));
+    return rows;
+  }
+
   Values load_directly(std::span<const ptx::Address> rows, const Value& piece, int step, int run) const {
     Values words;
     for (const ptx::Address& row : rows) {
@@ -221,22 +239,51 @@ class ThinKernel {
                      StagedRows::Depth{split_ * (tiling_.slices * own_pieces()), rounds * tiling_.ahead, shape_.pieces},
                      staged_, frame_.threads(), [&](const Value& place) { return row_address(place); });
     }
-    std::vector<ptx::Address> rows;
-    for (int tile = 0; !staged && tile < row_tiles; ++tile)
-      rows.push_back(row_address(Accumulators::row_of(0) + tile * kTileRows));
+    const std::vector<ptx::Address> rows = own_rows(staged ? 0 : row_tiles);
+    const Accumulators sums = sums_.columns(0, row_tiles);
+    Summation summation(sums, tiling_.sums_of(row_tiles), shape_.type);
     ptx::for_range(0, rounds, 1, [&](const Value& round) {
       const Value piece = first_piece_ + round * round_pieces();
       for (int step = 0; step < tiling_.ahead; ++step) {
         const Value number = round * tiling_.ahead + step;
         if (staged) staged->await(number);
-        for (int run = 0; run < shape_.runs; ++run) {
+        std::vector<Values> fetched;
+        for (const std::vector<ptx::Variable>& line : held_[step]) fetched.push_back(ptx::get_all(line));
+        for_each_run(summation, [&](int run) {
           const Values words = staged ? staged->load(number, warp_.slice, run) : load_directly(rows, piece, step, run);
-          multiply_run(held_[step], run, in_order_of_weights(words));
-        }
+          multiply_run(summation, fetched, run, words);
+        });
         if (rounds == 1) continue;
         const std::vector<Values> later = fetch(piece, tiling_.ahead + step, round < rounds - 1);
         for (size_t line = 0; line < later.size(); ++line) ptx::set_all(held_[step][line], later[line]);
       }
+      summation.end_slice();
+    });
+    summation.finish(frame_, 2 * shape_.steps * shape_.runs, [&] { multiply_again(summation, row_tiles); });
+  }
+
+  // The assembler would interleave a step's slices, and spill. So each is behind a condition that it cannot see
+  // through.
+  void for_each_run(Summation& summation, const std::function<void(int)>& body) const {
+    constexpr int kRunsOfSlice = 2;
+    const bool has_slices = summation.is_promoted() && shape_.runs >= kRunsOfSlice;
+    for (int run = 0; !has_slices && run < shape_.runs; ++run) body(run);
+    for (int first = 0; has_slices && first < shape_.runs; first += kRunsOfSlice) {
+      ptx::if_then(team_[Grouping::kFirst] >= -first, [&] {
+        for (int run = first; run < first + kRunsOfSlice; ++run) body(run);
+        summation.end_slice();
+      });
+    }
+  }
+
+  // It is rare, so its code is short and nothing is fetched ahead.
+  void multiply_again(Summation& summation, int row_tiles) {
+    const std::vector<ptx::Address> rows = own_rows(row_tiles);
+    ptx::for_range(0, own_pieces(), kPiecesPerStep, [&](const Value& further) {
+      const Value piece = first_piece_ + further;
+      const std::vector<Values> fetched = fetch(piece, 0, true);
+      for (int run = 0; run < shape_.runs; ++run)
+        multiply_run(summation, fetched, run, load_directly(rows, piece, 0, run));
     });
   }
 
@@ -252,10 +299,11 @@ class ThinKernel {
     return ordered;
   }
 
-  // `factors` has four words for each tile of rows.
-  void multiply_run(const std::vector<std::vector<ptx::Variable>>& fetched, int run, const Values& factors) const {
+  // `words` has four for each tile of rows.
+  void multiply_run(Summation& summation, const std::vector<Values>& fetched, int run, const Values& words) const {
+    const Values factors = in_order_of_weights(words);
     std::vector<Values> lines;
-    for (const auto& line : fetched) lines.push_back(reader_of(lines.size()).expand(ptx::get_all(line), run, order_));
+    for (const Values& line : fetched) lines.push_back(reader_of(lines.size()).expand(line, run, order_));
     for (const size_t half : {0, 2}) {
       Values left;
       for (size_t line = 0; line < lines.size(); line += 2)
@@ -264,7 +312,7 @@ class ThinKernel {
       Values right;
       for (size_t first = half; first < factors.size(); first += 4)
         right.insert(right.end(), {factors[first], factors[first + 1]});
-      ptx::multiply(sums_.columns(0, static_cast<int>(right.size()) / 2), left, right, shape_.type);
+      summation.multiply(left, right);
     }
   }
 
@@ -369,6 +417,7 @@ Resources resources_of(const ThinTiling& tiling, const ThinShape& shape, const S
   const double rows = context.count(shape.rows);
   const double teams = busy_teams(tiling, shape, rows);
   const double row_tiles = std::bit_ceil(static_cast<unsigned>(std::ceil(rows / teams / kTileRows)));
+  const Sums sums = tiling.sums_of(static_cast<int>(row_tiles));
   const double steps = tiling.ahead * tiling.line_tiles * tiling.warps;  // of a round
   const int piece_bytes = kChunkBytes + WeightReader::parameter_bytes(context.graph(), shape.products[0], shape.runs);
   const double weight_bytes = steps * kTileLines * kPiecesPerStep * piece_bytes;
@@ -377,13 +426,18 @@ Resources resources_of(const ThinTiling& tiling, const ThinShape& shape, const S
   resources.weight_bytes *= std::min(teams / static_cast<double>(shape.experts), 1.0);
   resources.blocks = teams * static_cast<double>(tiling.line_blocks(shape)) * tiling.splits;
   resources.threads = tiling.warps * ptx::kWarpSize;
-  resources.registers = 56 + 11 * tiling.line_tiles * tiling.ahead + tiling.accumulators() + 4 * tiling.row_tiles;
+  const int wide_registers = 56 + 11 * tiling.line_tiles * tiling.ahead + tiling.accumulators() + 4 * tiling.row_tiles;
+  resources.registers =
+      std::min(wide_registers + Summation::registers(tiling.sums, tiling.line_tiles, tiling.row_tiles), 255);
   resources.shared_bytes = tiling.shared_bytes(shape);
   resources.launches = shape.routed && rows > kMostLooseRows ? 2 : 1;
   resources.multiplier = Multiplier::Half;
+  resources.half_sum_share = sums == Sums::Promoted ? 1 : 0;
   resources.turns = tiling.rounds(shape);
   resources.turn =
       work_of_rows(tiling, shape, rows / teams, row_tiles) +
+      Summation::work_of_steps(sums, 2 * tiling.ahead * shape.runs, tiling.line_tiles, static_cast<int>(row_tiles)) *
+          tiling.warps +
       Work{.multiply_adds =
                steps * shape.runs * row_tiles * kTileLines * kTileRows * kPiecesPerStep * WeightReader::kRun,
            .instructions =
@@ -445,9 +499,16 @@ bool is_plain_product(const StepContext& context) {
 
 std::vector<Tactic> routed_matmul_tactics(const StepContext& context) {
   const ThinShape shape(context);
-  const ThinTiling tiling =
-      has_full_teams(shape) == 0 ? for_few_routed_rows(shape, context) : for_full_teams(shape, context);
-  return {{ThinConfig(tiling), resources_of(tiling, shape, context)}};
+  ThinTiling tiling = has_full_teams(shape) == 0 ? for_few_routed_rows(shape, context) : for_full_teams(shape, context);
+  std::vector<Tactic> tactics;
+  for (const Sums sums : sums_for(context, shape.type, shape.products[0].is_exact)) {
+    tiling.sums = sums;
+    // With more rows, the slices would spill.
+    if (sums == Sums::Promoted) tiling.row_tiles = std::min(tiling.row_tiles, kMostRowTiles);
+    if (sums == Sums::Wide || tiling.stages > 0)
+      tactics.push_back({ThinConfig(tiling), resources_of(tiling, shape, context)});
+  }
+  return tactics;
 }
 
 std::vector<Tactic> thin_matmul_tactics(const StepContext& context) {
@@ -493,8 +554,8 @@ void add_thin_alternative(StepContext& context) {
 }
 
 TacticName describe(const ThinConfig& config) {
-  return {format("thin rows={} lines={} slices={}{}{}", config.row_tiles * kTileRows, ThinTiling{config}.lines(),
-                 config.slices, config.is_paired ? " paired" : "",
+  return {format("thin rows={} lines={} slices={}{}{}{}", config.row_tiles * kTileRows, ThinTiling{config}.lines(),
+                 config.slices, config.is_paired ? " paired" : "", word_for(config.sums),
                  config.stages > 0 ? format(" staged warps={} split={}", config.warps, config.splits) : "")};
 }
 
