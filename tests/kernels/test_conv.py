@@ -113,15 +113,12 @@ def test_transposed_and_one_dimensional_ones_use_tensor_cores(tmp_path, op_type,
 
 
 @pytest.mark.parametrize(("op_type", "weights"), [("Conv", [8, 3, 7, 7]), ("ConvTranspose", [3, 8, 3, 3])])
-def test_a_nan_spreads_no_further_than_documented(op_type, weights):
+def test_a_nan_reaches_only_the_windows_that_hold_it(op_type, weights):
     x = random([1, 3, 21, 21], np.float16)
     x[0, 1, 10, 11] = np.nan
     model, feeds = single_node(op_type, x, random(weights, np.float16), strides=[2, 2], constants=[1])
     actual, defined = (np.isnan(make(model).run(None, feeds)[0]) for make in (kiln_session, cpu_session))
-    near = defined | np.roll(defined, 1, 3) | np.roll(defined, -1, 3)
-    if op_type == "ConvTranspose":
-        near |= np.roll(near, 1, 2)
-    assert (defined <= actual).all() and (actual <= near).all()
+    np.testing.assert_array_equal(actual, defined)
 
 
 @pytest.mark.needs_sm(80)
