@@ -118,8 +118,9 @@ class Merger {
       if (ranking.tactics.empty() || (ranking.is_all_disabled && !part_is_disabled)) return 0;
       after += microseconds_of(ranking, misses);
       families.insert(ranking.tactics[0].tactic.config.index());
-      narrows_choice = narrows_choice || group.kind == Group::Kind::Chain || group.patch ||
-                       (group.runs_anchors() && group.anchors.size() == 1 && !group.reductions.empty());
+      const bool takes_statistics =
+          (group.runs_anchors() || group.columns) && group.anchors.size() == 1 && !group.reductions.empty();
+      narrows_choice = narrows_choice || group.kind == Group::Kind::Chain || group.patch || takes_statistics;
       matches_filter = matches_filter || ranking.matches_filter;
     }
     bool parts_match_filter = false;
