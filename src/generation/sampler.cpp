@@ -1,5 +1,5 @@
 // The first kernel turns logits into scores, and sums up each tile of them. The second is one block for each draw. It
-// needs no sorting and no atomics: each of its passes reads only the tiles whose largest score matters.
+// needs no sorting: each of its passes reads only the tiles whose largest score matters.
 #include "generation/sampler.hpp"
 
 #include <algorithm>
@@ -24,6 +24,9 @@ constexpr int kScoreThreads = 256;
 constexpr int kBlockTiles = kScoreThreads / kWarpSize;
 constexpr int kBlockTokens = kBlockTiles * kTileTokens;
 constexpr int kSummaryBytes = 16;
+// The second kernel's shared memory: a word for each warp, then the length of a list, then a score for each thread.
+constexpr int kLengthOffset = 4 * kWarpSize;
+constexpr int kListOffset = kLengthOffset + 4;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLowest = std::numeric_limits<float>::lowest();
 
@@ -230,20 +233,66 @@ class Chooser {
     return skipped.get();
   }
 
-  // A score that at least `count` reach, or minus infinity: each warp has its share of tiles that do.
-  Value bound_of_largest(const Value& count) const {
-    const Variable own(for_each_token(number(kInfinity), [](const Value&, const Value&) {}));
-    const Value share = min((count + (warps() - 1)) / warps(), kWarpSize + 1);
-    for_range(Value::integer(Type::I32, 1), share, 1, [&](const Value& /*rank*/) {
-      own.set(select(own.get() == reduce_lanes(own.get(), largest), number(-kInfinity), own.get()));
+  Address listed(const Value& place) const { return (shared_memory() + kListOffset).element(place, 4); }
+
+  // The least of the list's `count` largest scores. Each thread counts how many exceed its own.
+  Value floor_of_listed(const Value& length, const Value& count) const {
+    const Variable kept(number(kInfinity));
+    if_then(thread_index() < length, [&] {
+      const Value own = load(listed(thread_index()), DType::F32);
+      const Variable above(Value::integer(Type::I32, 0));
+      for_range(Value::integer(Type::I32, 0), length, 1, [&](const Value& place) {
+        above.set(select(load(listed(place), DType::F32) > own, above.get() + 1, above.get()));
+      });
+      kept.set(select(above.get() < count, own, kept.get()));
     });
-    return reduce(reduce_lanes(own.get(), largest), least);
+    return reduce(kept.get(), least);
   }
 
-  // A floor that only the `count` largest scores reach, and any that equal the last of them. It is found by bisection,
-  // whose bounds move to actual scores. Without a lower bound, the pivots go down from the top in growing strides.
+  // A score that at least `count` reach, or minus infinity. Each warp lists a little over its share of the best tiles.
+  Value bound_of_largest(const Value& count) const {
+    const Variable own(for_each_token(number(kInfinity), [](const Value&, const Value&) {}));
+    const Value share = min(count / warps() + 2, kWarpSize);
+    for_range(Value::integer(Type::I32, 0), share, 1, [&](const Value& rank) {
+      const Value best = reduce_lanes(own.get(), largest);
+      store(listed(rank * warps() + warp_index()), DType::F32, best, lane_index() == 0);
+      own.set(select(own.get() == best, number(-kInfinity), own.get()));
+    });
+    sync_block();
+    const Value length = select(count <= share * warps(), share * warps(), 0);
+    return select(length > 0, floor_of_listed(length, count), number(-kInfinity));
+  }
+
+  // Lists the scores that reach `floor`, in no order and as far as there is room. Gives how many there are.
+  Value list_scores(const Value& floor) const {
+    const Address length = shared_memory() + kLengthOffset;
+    store(length, DType::I32, Value::integer(Type::I32, 0), thread_index() == 0);
+    sync_block();
+    for_each_token(floor, [&](const Value& score, const Value& /*token*/) {
+      if_then(score >= floor, [&] {
+        const Value place = atomic_add(length, Value::integer(Type::I32, 1));
+        store(listed(place), DType::F32, score, place < threads_);
+      });
+    });
+    sync_block();
+    return load(length, DType::I32);
+  }
+
+  // A floor that only the `count` largest scores reach, and any that equal the last of them.
   Value floor_of_largest(const Value& count) const {
     const Value bound = bound_of_largest(count);
+    const Variable length(Value::integer(Type::I32, vocabulary_ + threads_));
+    if_then(bound >= kLowest, [&] { length.set(list_scores(bound)); });
+    const Variable floor(bound);
+    if_else(
+        length.get() <= threads_, [&] { floor.set(floor_of_listed(length.get(), count)); },
+        [&] { floor.set(bisect(bound, count)); });
+    return floor.get();
+  }
+
+  // The same for any number of scores. The bounds move to actual scores. Without a lower one, the pivots go down from
+  // the top in growing strides.
+  Value bisect(const Value& bound, const Value& count) const {
     const Variable low(max(bound, number(kLowest)));
     const Variable high(top_);
     const Variable stride(select(bound >= kLowest, number(kInfinity), draw_.real(offsetof(Draw, scale))));
@@ -330,7 +379,7 @@ KernelPtr load_choose_kernel(KernelLoader& kernels, int vocabulary, int tiles) {
   const int threads = static_cast<int>(std::clamp(std::bit_ceil(static_cast<unsigned>(tiles)), 64U, 1024U));
   Builder builder(kernels.target());
   Chooser(builder, vocabulary, tiles, threads).write();
-  return finish_and_load(builder, kernels, "kiln_choose_token", threads, 4 * kWarpSize);
+  return finish_and_load(builder, kernels, "kiln_choose_token", threads, kListOffset + 4 * threads);
 }
 
 }  // namespace

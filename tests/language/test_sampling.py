@@ -85,6 +85,16 @@ def test_other_vocabularies_and_types(tmp_path, vocabulary, dtype):
     assert_as_numpy_draws(generator, table, 1, temperature=0, allowed_tokens=[vocabulary - 1])
 
 
+@pytest.mark.parametrize("likely", [30, 100, 600])
+@pytest.mark.parametrize("top_k", [2, 9])
+def test_top_k_of_likely_tokens_that_share_few_tiles(tmp_path, likely, top_k):
+    """Trained models give them low numbers. The more there are, the less the tiles' largest scores say."""
+    table = random([1, 4000])
+    table[0, :likely] += 8
+    generator = open_generator(write_markov_model(tmp_path, table))
+    assert_as_numpy_draws(generator, table, 12, temperature=50, top_k=top_k)
+
+
 @pytest.mark.parametrize("settings", [{}, {"top_k": 5, "top_p": 0.8}])
 def test_the_draws_have_the_right_distribution(tmp_path, settings):
     table = random([2, 7], scale=0.5)
