@@ -154,7 +154,7 @@ Partition::Partition(std::shared_ptr<SessionAdapter> session, PartitionContents 
 
 bool Partition::is_default(const void* data) const { return session_->initializer_arena()->last_use(data).has_value(); }
 
-const Partition::Variant& Partition::variant_for(const OrtKernelContext* context) {
+const Partition::Variant& Partition::variant_for(const OrtKernelContext* context, const RunControl& control) {
   const auto has_default = [&](BuiltInInput& input) {
     const auto* const value = ask<const OrtValue*>(ort().KernelContext_GetInput, context, input.position);
     const auto* const data = ask<const void*>(ort().GetTensorData, value);
@@ -165,6 +165,7 @@ const Partition::Variant& Partition::variant_for(const OrtKernelContext* context
   };
   if (std::ranges::all_of(built_in_inputs_, has_default)) return usual_;
 
+  const StopScope stoppable(session_->stop_switch(), control);
   const std::scoped_lock lock(general_mutex_);
   if (!general_.engine) {
     session_->log().logger().log(Severity::Info,
@@ -176,12 +177,12 @@ const Partition::Variant& Partition::variant_for(const OrtKernelContext* context
 }
 
 void Partition::compute(OrtKernelContext* context) {
-  const OrtRunControl control = session_->runs().current();
-  const StopScope stoppable(session_->stop_switch(), control);
-  const Variant& variant = variant_for(context);
+  OrtRunControl control = session_->runs().current();
+  const Variant& variant = variant_for(context, control);
   Engine& engine = *variant.engine;
-  std::vector<RunInput>& inputs = per_thread<RunBuffers>().inputs;
-  std::vector<const void*>& addresses = per_thread<RunBuffers>().addresses;
+  RunBuffers& buffers = per_thread<RunBuffers>();
+  std::vector<RunInput>& inputs = buffers.inputs;
+  std::vector<const void*>& addresses = buffers.addresses;
   inputs.clear();
   addresses.clear();
   for (const Input& input : variant.inputs) {
@@ -198,6 +199,7 @@ void Partition::compute(OrtKernelContext* context) {
 
   Gpu& gpu = *session_->gpu();
   const NodeStream stream(gpu, context);
+  control.private_stream_id = stream.queue().private_id();
   stream.queue().watch(variant.engine, is_in_run());
   EarlyOutputs* const early = output_count_ > 1 ? stream.queue().early_outputs() : nullptr;
   if (early) early->begin(&variant, output_count_);

@@ -40,7 +40,7 @@ class Partition : public OrtNodeComputeInfo {
   };
 
   void compute(OrtKernelContext* context);
-  const Variant& variant_for(const OrtKernelContext* context);
+  const Variant& variant_for(const OrtKernelContext* context, const RunControl& control);
   bool is_default(const void* data) const;
 
   std::shared_ptr<SessionAdapter> session_;

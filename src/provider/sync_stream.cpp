@@ -111,9 +111,9 @@ OrtSyncStreamImpl* make_sync_stream(std::shared_ptr<Gpu> gpu, std::shared_ptr<Wo
 NodeStream::NodeStream(Gpu& gpu, CUstream stream) : queue_(gpu.find_queue(stream)), is_foreign_(!queue_) {
   if (is_foreign_) {
     queue_ = std::make_shared<WorkQueue>(gpu.context(), stream != nullptr ? stream : CU_STREAM_PER_THREAD);
-  } else if (is_in_run()) {
+  } else if (ThreadRun& run = thread_run(); run.is_open) {
     const auto is_same = [&](const auto& listed) { return listed.lock() == queue_; };
-    if (std::ranges::none_of(thread_run().queues, is_same)) thread_run().queues.push_back(queue_);
+    if (std::ranges::none_of(run.queues, is_same)) run.queues.push_back(queue_);
   }
 }
 
@@ -127,15 +127,17 @@ void NodeStream::finish() const {
 // ONNX Runtime never ends a run in which it has thrown, and a custom operator may start one inside another. So a new
 // run closes the old one, whose streams are then waited for by ONNX Runtime alone.
 void begin_run() {
-  if (thread_run().is_open) end_run(false);
-  thread_run().is_open = true;
+  ThreadRun& run = thread_run();
+  if (run.is_open) end_run(false);
+  run.is_open = true;
 }
 
 bool is_in_run() { return thread_run().is_open; }
 
 void end_run(bool synchronize) {
+  ThreadRun& run = thread_run();
   std::exception_ptr failure;
-  for (const auto& listed : thread_run().queues) {
+  for (const auto& listed : run.queues) {
     const auto queue = listed.lock();
     if (!queue) continue;
     try {
@@ -145,8 +147,8 @@ void end_run(bool synchronize) {
     }
     queue->release_faults();
   }
-  thread_run().queues.clear();
-  thread_run().is_open = false;
+  run.queues.clear();
+  run.is_open = false;
   if (failure) std::rethrow_exception(failure);
 }
 

@@ -8,7 +8,11 @@
 namespace kiln::provider {
 
 WorkQueue::WorkQueue(std::shared_ptr<GpuContext> context, Stream stream, bool exposed)
-    : context_(std::move(context)), owned_(std::move(stream)), stream_(owned_.get()), exposed_(exposed) {}
+    : context_(std::move(context)), owned_(std::move(stream)), stream_(owned_.get()) {
+  if (exposed) return;
+  const ContextScope scope(*context_);
+  private_id_ = stream_id(stream_);
+}
 
 WorkQueue::WorkQueue(std::shared_ptr<GpuContext> context, CUstream stream)
     : context_(std::move(context)), stream_(stream) {}
@@ -19,7 +23,7 @@ WorkQueue::~WorkQueue() {
 }
 
 bool WorkQueue::is_capturing() const {
-  if (!exposed_) return false;
+  if (!is_exposed()) return false;
   const ContextScope scope(*context_);
   return kiln::is_capturing(stream_);
 }

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -26,10 +27,11 @@ class WorkQueue {
   CUstream stream() const { return stream_; }
   const GpuContext& context() const { return *context_; }
   const Timeline* timeline() const { return timeline_.get(); }
-  bool is_exposed() const { return exposed_; }
+  bool is_exposed() const { return !private_id_; }
+  std::optional<unsigned long long> private_id() const { return private_id_; }  // of a stream that is not exposed
   bool is_capturing() const;
   // Null where the app may queue work that Kiln does not know of.
-  EarlyOutputs* early_outputs() { return exposed_ ? nullptr : &early_outputs_; }
+  EarlyOutputs* early_outputs() { return is_exposed() ? nullptr : &early_outputs_; }
 
   // Call this after queueing something.
   Work note_work() { return {timeline_, timeline_->advance()}; }
@@ -56,7 +58,7 @@ class WorkQueue {
   std::shared_ptr<GpuContext> context_;
   Stream owned_;
   CUstream stream_ = nullptr;
-  bool exposed_ = true;
+  std::optional<unsigned long long> private_id_;
   std::shared_ptr<Timeline> timeline_ = std::make_shared<Timeline>();
   EarlyOutputs early_outputs_;
   std::mutex mutex_;

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "base/cancellation.hpp"
@@ -51,6 +52,8 @@ class RunControl {
   virtual bool is_stopped() const { return false; }
 
   uint64_t earlier_stop_requests = stop_requests.load(std::memory_order_relaxed);
+  // The run's stream has this id and is never captured. Where a front end knows that, the driver need not be asked.
+  std::optional<unsigned long long> private_stream_id;
 };
 
 // Stops the runs of one session that have begun by then, whichever engine they use or are still waiting for.

@@ -69,6 +69,19 @@ def test_a_run_that_is_told_not_to_wait_does_not(streams):
     assert cuda.launches(streams[0]) == cuda.launches() == 4
 
 
+@pytest.mark.simulator
+@pytest.mark.parametrize("is_the_apps", [False, True])
+def test_only_the_apps_stream_is_asked_about_in_each_run(streams, is_the_apps):
+    """The app may capture it, or destroy it and get another with the same handle."""
+    options = {"user_compute_stream": streams[0]} if is_the_apps else {}
+    session = kiln_session(affine_model(), kiln_specialize="none", **options)
+    binding = bind(session, to_device(random([3, 8])), empty_on_device([3, 8], np.float32))
+    session.run_with_iobinding(binding)
+    cuda.reset_counts()
+    session.run_with_iobinding(binding)
+    assert cuda.calls("cuStreamGetId") == is_the_apps
+
+
 @pytest.mark.parametrize(("priority", "is_high"), [("high", True), ("normal", False)])
 def test_a_session_can_make_its_streams_urgent(priority, is_high):
     session, x = kiln_session(affine_model(), kiln_stream_priority=priority), random([3, 8])

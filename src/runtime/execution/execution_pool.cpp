@@ -22,8 +22,7 @@ ExecutionPool::ExecutionPool(CompiledModel& model, const EngineOptions& options,
 
 ExecutionPool::~ExecutionPool() { model_.device().memory.remove(*this); }
 
-Execution& ExecutionPool::lease(Variants& graph, CUstream stream, bool capturing) {
-  const unsigned long long id = capturing ? 0 : stream_id(stream);
+Execution& ExecutionPool::lease(Variants& graph, CUstream stream, std::optional<unsigned long long> id) {
   const std::lock_guard lock(mutex_);
   const auto find_free = [&](const auto& suits) -> Execution* {
     for (const Slot& slot : slots_) {
@@ -33,7 +32,7 @@ Execution& ExecutionPool::lease(Variants& graph, CUstream stream, bool capturing
     return nullptr;
   };
   Execution* execution = nullptr;
-  if (capturing) {
+  if (!id) {
     remove_ended_captures();
     Slot& slot = add_slot(graph, Mode::Captured);
     if (auto token = std::make_shared<bool>(); tie_to_capture(stream, token)) slot.capture = std::move(token);
@@ -48,7 +47,7 @@ Execution& ExecutionPool::lease(Variants& graph, CUstream stream, bool capturing
   }
   execution->collect_redos();
   execution->stream = stream;
-  execution->stream_id = id;
+  execution->stream_id = id.value_or(0);
   execution->is_leased = true;
   return *execution;
 }

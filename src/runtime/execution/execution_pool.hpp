@@ -18,7 +18,8 @@ class ExecutionPool final : MemoryHolder {
   ExecutionPool(CompiledModel& model, const EngineOptions& options, Allocator& allocator, RunCounters& counters);
   ~ExecutionPool();  // waits for the GPU
 
-  Execution& lease(Variants& graph, CUstream stream, bool capturing);
+  // A stream that is being captured has no id.
+  Execution& lease(Variants& graph, CUstream stream, std::optional<unsigned long long> id);
   void give_back(Execution& execution);
   // Throws if an execution is prepared or has been captured.
   void require_movable_weights();

@@ -29,11 +29,13 @@ bool has_ranks_of(const Variant& variant, std::span<const RunInput> inputs) {
 void run_graph(Variants& graph, ExecutionPool& pool, CUstream stream, const RunRequest& request) {
   throw_if_cancelled();
   check_inputs(graph.model().inputs, request.inputs);
-  const bool capturing = is_capturing(stream);
+  std::optional<unsigned long long> id = request.control ? request.control->private_stream_id : std::nullopt;
+  if (!id && !is_capturing(stream)) id = stream_id(stream);
+  const bool capturing = !id;
   std::optional<RelaxedCaptureScope> relaxed;
   if (capturing) relaxed.emplace();
 
-  Execution& execution = pool.lease(graph, stream, capturing);
+  Execution& execution = pool.lease(graph, stream, id);
   std::optional<Run> run;
   const auto recover = [&](bool start_afresh) {
     if (!capturing && (start_afresh || (run && run->has_queued_work()))) driver().cuStreamSynchronize(stream);
