@@ -25,13 +25,24 @@ def _variants(measure: str, options: argparse.Namespace) -> list[Variant]:
     ]
 
 
+def _measure_starts(sheet: waves.Sheet, tasks: list[Task], options: argparse.Namespace) -> None:
+    """A process starts once, so each sample takes a wave. Every other one goes backwards."""
+    for number in range(options.starts):
+        variants = _variants("cold-s", options)[:: -1 if number % 2 else 1]
+        for task, processes in waves.in_waves(Cold, tasks, variants, options):
+            cells = waves.start_in_turn(task, processes)
+            for column, cell in cells.items() if number else ():
+                earlier = sheet.cell(task.name, column)
+                cell.samples, cell.failure = earlier.samples + cell.samples, earlier.failure or cell.failure
+            sheet.add(task.name, cells)
+
+
 def measure(sheet: waves.Sheet, tasks: list[Task], options: argparse.Namespace) -> None:
     if options.only != "cold":
         for task, sessions in waves.in_waves(Steady, tasks, _variants("ms", options), options):
             sheet.add(task.name, waves.time_in_turn(task, sessions))
     if options.only != "speed":
-        for task, processes in waves.in_waves(Cold, tasks, _variants("cold-s", options), options):
-            sheet.add(task.name, waves.start_in_turn(task, processes))
+        _measure_starts(sheet, tasks, options)
 
 
 def report(sheet: waves.Sheet, options: argparse.Namespace) -> None:
@@ -52,6 +63,7 @@ def main() -> int:
     parser.add_argument("--baseline", type=package_folder, metavar="FOLDER", help="holds the old onnxruntime_ep_kiln")
     parser.add_argument("--only", choices=["speed", "cold"], help="take one of the two measures")
     parser.add_argument("--path", action="append", choices=_PATHS, help="repeatable (default: both)")
+    parser.add_argument("--starts", type=waves.positive, default=3, metavar="N", help="cold starts for each median")
     options = parse_names(parser, NAMES)
     if not options.baseline and not options.report:
         parser.error("--baseline is needed, except with --report")

@@ -46,8 +46,9 @@ def test_each_build_comes_from_its_own_folder(tmp_path, task):
     with (copy / "__init__.py").open("a") as file:
         file.write("print('the old build')\n")
     sheet = waves.Sheet(tmp_path / "builds.json", ["tiny"])
-    options = options_for(tmp_path, baseline=copy.parent, only=None, path=["native"])
+    options = options_for(tmp_path, baseline=copy.parent, only=None, path=["native"], starts=2)
     builds.measure(sheet, [task], options)
+    assert len(sheet.cell("tiny", "native-cold-s-new").samples) == 2
     for column in ("native-ms", "native-cold-s"):
         assert sheet.ratios(f"{column}-new", f"{column}-old")["tiny"] > 0
         logs = [(tmp_path / f"tiny.{column}-{build}.log").read_text() for build in ("old", "new")]
