@@ -86,6 +86,24 @@ def test_paired_products(tmp_path, target_sm, specialize, dtype, quantized, tact
     assert len(kernels(tmp_path)) == 2
 
 
+@GEFORCE
+@pytest.mark.parametrize("is_first", [False, True])
+@pytest.mark.parametrize("other", ["codes", "activation"])
+def test_a_pair_is_narrowed_only_if_both_products_may_be(tmp_path, other, is_first):
+    g, feeds = Graph(), {"x": random([256, 256])}
+    x = g.input("x", np.float32, [256, 256])
+    if other == "codes":
+        scales = random([8, 256], low=0.001, high=0.002)
+        right = g.DequantizeLinear(random([256, 256], np.int8), scales, axis=0, block_size=32)
+    else:
+        right, feeds["k"] = g.Transpose(g.input("k", np.float32, [256, 256])), random([256, 256], seed=1, scale=0.06)
+    rights = [right, random([256, 256], scale=0.06)]
+    gate, value = (g.MatMul(x, each) for each in rights[:: 1 if is_first else -1])
+    options = {"kiln_card": "rtx3060", "kiln_precision": "auto", "optimize": False, "tolerance": 5e-3}
+    check_plan(tmp_path, g.model(g.Mul(g.Sigmoid(gate), value)), feeds, tactic="paired", **options)
+    assert not any("promoted" in tactic for _, tactic in steps(tmp_path))
+
+
 def test_a_product_that_needs_its_siblings_result_stays_apart(tmp_path):
     g = Graph()
     x = g.input("x", np.float16, [32, 32])

@@ -55,7 +55,11 @@ class Offers {
     const auto products = static_cast<int>(context_.group().anchors.size());
     const double left_copy_bytes =
         context_.count(product_.batch * product_.rows * product_.depth) * size_of(DType::F16);
-    const std::vector<Sums> ways_to_sum = product_.ways_to_sum(context_);
+    std::vector<Sums> ways_to_sum = product_.ways_to_sum(context_);
+    for (const Product& each : Product::all_of(context_)) {
+      const std::vector<Sums> its_ways = each.ways_to_sum(context_);
+      std::erase_if(ways_to_sum, [&](Sums sums) { return std::ranges::count(its_ways, sums) == 0; });
+    }
     for (const MmaConfig& config : has_statistics_ ? std::span<const MmaConfig>(kWholeRowTilings) : kTilings) {
       MmaTiling tiling{config};
       tiling.products = products;
