@@ -5,6 +5,7 @@
 #include <cstring>
 #include <unordered_map>
 
+#include "base/small_float.hpp"
 #include "passes/editing.hpp"
 #include "passes/passes.hpp"
 
@@ -37,6 +38,16 @@ float largest_finite_magnitude(const Tensor& tensor) {
     largest = std::max(largest, bits < kInfinity ? bits : 0);
   }
   return std::bit_cast<float>(largest);
+}
+
+// Of codes of up to 8 bits. Scales that are only an exponent could be anything, so those are looked at.
+float largest_code(const Value& codes) {
+  constexpr int kExponentBias = 127;
+  if (codes.type != DType::F8E8M0)
+    return is_float(codes.type) ? largest_small_float(codes.type) : std::ldexp(1.0F, bits_of(codes.type));
+  if (codes.kind != ValueKind::Constant || codes.tensor.byte_count() == 0) return 0;
+  const std::byte largest = std::ranges::max(std::span(codes.tensor.data.get(), codes.tensor.byte_count()));
+  return std::ldexp(1.0F, static_cast<int>(largest) - kExponentBias);
 }
 
 bool contains(const Expr& expr, const std::function<bool(const Expr&)>& test) {
@@ -89,6 +100,7 @@ class Narrowing {
       : graph_(graph),
         is_constant_(find_constants(graph)),
         is_output_(find_outputs(graph)),
+        peaks_(graph.values.size()),
         is_exact_(graph.values.size()),
         is_huge_(graph.values.size()),
         is_tiny_(graph.values.size()),
@@ -128,12 +140,24 @@ class Narrowing {
 
   void note_source(ValueId id) {
     const Value& value = graph_[id];
+    if (value.kind == ValueKind::Constant && bits_of(value.type) <= 8 && value.type != DType::Bool)
+      peaks_[id] = largest_code(value);
     if (value.type != DType::F32) return;
     if (value.kind == ValueKind::Input) roles_[id] = Role::Wide;
     if (value.kind != ValueKind::Constant) return;
-    const float largest = largest_finite_magnitude(value.tensor);
+    const float largest = peaks_[id] = largest_finite_magnitude(value.tensor);
     is_huge_[id] = largest > kLargestHalf;
     is_tiny_[id] = largest > 0 && largest < kSmallestScale;
+  }
+
+  // How large dequantised weights can be, or 0. Kernels expand them without the check that stores have.
+  float peak_of(const Expr& expr) const {
+    if (expr.op() == Op::Load) return peaks_[expr.id()];
+    if (expr.op() == Op::Mul && is_float(expr.type())) return peak_of(expr.operand(0)) * peak_of(expr.operand(1));
+    if (expr.op() == Op::Constant) return is_float(expr.type()) ? static_cast<float>(std::fabs(expr.scalar().real)) : 0;
+    float peak = 0;
+    for (const Expr& operand : expr.operands()) peak = std::max(peak, peak_of(operand));
+    return peak;
   }
 
   // A tiny factor makes a tiny result, but a tiny term does not.
@@ -176,6 +200,10 @@ class Narrowing {
     const bool rescales = is_map && reads_statistic && reads_data;
     bool is_huge = !rescales && std::ranges::any_of(sources, [&](ValueId id) { return is_huge_[id]; });
     for (const Expr& expr : expressions_of(node.primitive)) is_huge = is_huge || contains(expr, uses_huge_number);
+    if (const ValueId output = node.outputs[0]; is_map && is_constant_[output]) {
+      peaks_[output] = peak_of(expressions_of(node.primitive)[0]);
+      is_huge = is_huge || (peaks_[output] > kLargestHalf && std::isfinite(peaks_[output]));
+    }
     const bool is_tiny = !rescales && gives_tiny_numbers(node, sources);
     const bool is_power =
         !rescales && (is_product(node) ? std::ranges::any_of(sources, [&](ValueId id) { return is_power_[id]; })
@@ -281,6 +309,7 @@ class Narrowing {
   // All by value.
   std::vector<bool> is_constant_;
   std::vector<bool> is_output_;
+  std::vector<float> peaks_;      // of constants, as far as `peak_of` knows
   std::vector<bool> is_exact_;    // a coordinate or an angle, or what one is made from
   std::vector<bool> is_huge_;     // likely to be above fp16's range
   std::vector<bool> is_tiny_;     // or below it

@@ -1,5 +1,6 @@
 """fp32 models under `kiln_precision=fp16`, and products with fp16 sums."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from references import conv
@@ -140,6 +141,28 @@ def test_fp16_sums(tmp_path, target_sm, tactic, kind):
     assert any(".f16.f16.f16.f16" in path.read_text() for path in tmp_path.glob("*.ptx"))
 
 
+def test_an_instruction_rounds_its_fp16_sum_once_and_to_nearest(tmp_path, target_sm):
+    """On a GPU this holds the hardware to what the simulated driver does, and the bounds assume."""
+    x, w = (random(shape, np.int8, seed=shape[0], low=0, high=50).astype(np.float16) for shape in ([64, 64], [64, 48]))
+    terms = 8 if target_sm == "sm75" else 16
+
+    def in_steps(x):
+        sums = np.zeros([64, 48], np.float16)
+        for start in range(0, 64, terms):
+            sums = (sums + x[:, start : start + terms].astype(float) @ w[start : start + terms]).astype(np.float16)
+        return sums
+
+    assert (in_steps(x) != (x.astype(float) @ w).astype(np.float16)).mean() > 0.1
+    g = Graph()
+    options = {
+        "kiln_precision": "fp16_accumulate",
+        "nv_target_sm": target_sm,
+        "tactic": "warps=2x2x1 split=1 sums=fp16",
+    }
+    model = g.model(g.MatMul(g.input("x", x.dtype, x.shape), w))
+    check_plan(tmp_path, model, {"x": x}, reference=in_steps, tolerance=0, **options)
+
+
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 2e-3), ("fp16_accumulate", 1e-2)])
 def test_fp16_sums_are_a_further_choice_with_a_larger_error(tmp_path, precision, tolerance):
     g = Graph()
@@ -161,6 +184,18 @@ def test_a_mel_spectrogram_of_sixteen_bit_samples(fusion, magnitudes):
     power = g.Transpose(g.Sqrt(power) if magnitudes else power, perm=[0, 2, 1])
     mel = g.Log(g.MatMul(power, random([32, 16], low=0, high=1)))
     check_in_fp16(g, mel, random([1, 1, 1024], low=-32768, high=32768).round(), fusion)
+
+
+@pytest.mark.parametrize("rows", [1, 32])
+@pytest.mark.parametrize("scales", [(), (64,), (2, 64)], ids=["tensor", "column", "block"])
+@pytest.mark.parametrize(("dtype", "scale"), [(np.int8, 1000), (ml_dtypes.int4, 2e4), (ml_dtypes.float8_e4m3fn, 2e4)])
+def test_weights_that_overflow_once_dequantised_stay_fp32(dtype, scale, scales, rows):
+    g, x = Graph(), random([rows, 64], scale=0.01)
+    codes = random([64, 64], np.int8, low=-8, high=8) * (15 if dtype == np.int8 else 1)
+    blocks = {"axis": 0, "block_size": 32} if len(scales) == 2 else {}
+    weights = g.DequantizeLinear(codes.astype(dtype), np.full(scales, scale, np.float32), **blocks)
+    session = kiln_session(g.model(g.MatMul(g.input("x", np.float32, x.shape), weights)), kiln_precision="fp16")
+    assert_close(session.run(None, {"x": x})[0] / scale, (x @ codes).astype(np.float32), 4e-3)
 
 
 @fused_and_not
