@@ -121,7 +121,7 @@ def test_a_self_attention_block_is_three_kernels(tmp_path):
 
 @pytest.mark.needs_sm(90)
 @pytest.mark.parametrize("tactic", ["queries=64 keys=128", "queries=128 keys=64"])
-@pytest.mark.parametrize("order", ["ordered", "overlapped"])
+@pytest.mark.parametrize("order", ["ordered", "interleaved"])
 @pytest.mark.parametrize(("keys", "head", "channels"), [(5, 64, 64), (450, 64, 64), (256, 128, 96), (130, 40, 40)])
 def test_wgmma_tilings(tmp_path, tactic, order, keys, head, channels):
     check_attention(tmp_path, 200, keys, head, channels, tactic=f"wgmma {tactic} {order}")

@@ -20,7 +20,7 @@ each_kernel = pytest.mark.parametrize(
         "mma queries=128 keys=64",
         pytest.param("mma promoted queries=32 keys=64", marks=pytest.mark.needs_sm(86)),
         pytest.param("wgmma queries=64 keys=64 ordered", marks=pytest.mark.needs_sm(90)),
-        pytest.param("wgmma queries=128 keys=64 overlapped", marks=pytest.mark.needs_sm(90)),
+        pytest.param("wgmma queries=128 keys=64 interleaved", marks=pytest.mark.needs_sm(90)),
     ],
 )
 

@@ -167,6 +167,23 @@ def test_rows_that_several_warps_narrow(tmp_path, card):
     assert not Runner(tmp_path, case, "prescaled", weights, card).check(x * 2.0**powers)
 
 
+@each_kernel(Product)
+def test_columns_whose_terms_cancel_are_redone(tmp_path, case, tactic):
+    x, weights = operands(case)
+    turns = np.arange(len(weights))[:, None]
+    assert Runner(tmp_path, case, tactic, weights[:1] * np.where(turns // 64 % 2, -1, 1) * (turns < 256)).check(x + 100)
+
+
+@each_kernel(Product)
+@pytest.mark.parametrize("size", [0.49, 1.49, 9.49])
+def test_terms_that_all_underflow_alike_stay_within_the_bound_of_the_peaks(tmp_path, case, tactic, size):
+    x, weights = np.full(case.shapes[0], size * 2.0**-26, np.float32), np.ones(case.shapes[1])
+    x[:, 0], weights[0] = 1, 2.0**-12
+    (result,) = Runner(tmp_path, case, tactic, weights).session.run(None, {"x": x})
+    exact = x @ weights
+    assert (abs(result - exact) <= BOUND * exact + len(weights) * 2.0**-26).all()
+
+
 def test_a_gated_mlp_and_a_norm_fuse_with_it(tmp_path):
     x, (gate, up, down) = random([70, 256]), (random([256, 256], seed=seed, scale=1 / 16) for seed in range(3))
     for tactic in ("paired", "statistics", "paired prescaled", "statistics prescaled"):

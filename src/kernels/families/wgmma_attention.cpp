@@ -295,7 +295,7 @@ std::vector<Tactic> wgmma_attention_tactics(const StepContext& context) {
 
 TacticName describe(const WgmmaFlashConfig& config) {
   return {format("wgmma queries={} keys={} {}{}", config.roles.consumers * ptx::kWarpgroupRows, config.keys,
-                 config.overlaps ? "overlapped" : "ordered", config.skips ? " skipping" : "")};
+                 config.overlaps ? "interleaved" : "ordered", config.skips ? " skipping" : "")};
 }
 
 void generate(const WgmmaFlashConfig& config, const Resources& resources, StepContext& context) {

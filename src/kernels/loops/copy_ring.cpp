@@ -7,9 +7,6 @@
 
 namespace kiln {
 
-CopyRing::CopyRing(Frame& frame, int stages, int stage_bytes)
-    : stages_(stages), stage_bytes_(stage_bytes), start_(frame.allocate(stages * stage_bytes)) {}
-
 void CopyRing::prime(const Turns& turns, const Fill& fill) {
   for (int number = 0; number < turns_ahead(); ++number) {
     const ptx::Value turn = turns.first + turns.step * number;
@@ -64,6 +61,13 @@ void CopyRing::stream(const Turns& turns, const Fill& fill, const std::function<
       await_next();
     });
   });
+}
+
+void CopyRing::advance(const ptx::Value& turn, const ptx::Value& end, const Fill& fill) {
+  await();
+  const ptx::Value ahead = turn + turns_ahead();
+  fill(stage_of(ahead), ahead, ahead < end);
+  copies_.commit();
 }
 
 Work work_of_copies(double rows, int row_bytes) {

@@ -10,7 +10,10 @@ namespace kiln {
 // Stages of shared memory that all threads fill, some turns ahead of the one that they read.
 class CopyRing {
  public:
-  CopyRing(Frame& frame, int stages, int stage_bytes);
+  CopyRing(const ptx::Address& start, int stages, int stage_bytes)
+      : stages_(stages), stage_bytes_(stage_bytes), start_(start) {}
+  CopyRing(Frame& frame, int stages, int stage_bytes)
+      : CopyRing(frame.allocate(stages * stage_bytes), stages, stage_bytes) {}
 
   ptx::ChunkCopies& copies() { return copies_; }
   ptx::Address stage(int number) const { return start_ + number * stage_bytes_; }
@@ -42,6 +45,13 @@ class CopyRing {
   // For a ring that is primed and awaited.
   void stream(const Turns& turns, const Fill& fill, const std::function<void(const Turn&)>& consume,
               const std::function<void(const ptx::Value& turn)>& mend = {});
+
+  // For a caller with a loop of its own, from 0 to `end`, over a primed ring of several stages: awaits a turn, and
+  // starts the one ahead of it.
+  void advance(const ptx::Value& turn, const ptx::Value& end, const Fill& fill);
+  ptx::Address stage_of(const ptx::Value& turn) const {
+    return start_ + turn.assume_natural() % stages_ * stage_bytes_;
+  }
 
  private:
   int turns_ahead() const { return stages_ == 1 ? 1 : stages_ - 1; }

@@ -11,7 +11,7 @@ StagedRows::StagedRows(const Layout& layout, const Depth& depth, const ptx::Addr
                        const std::function<ptx::Address(const ptx::Value&)>& locate_row)
     : layout_(layout),
       depth_(depth),
-      memory_(memory),
+      ring_(memory, layout.stages, layout.stage_bytes()),
       rows_per_pass_(threads / layout.chunks()),
       own_row_(ptx::thread_index() / layout.chunks()) {
   KILN_ASSERT(rows_per_pass_ % 2 == 0);  // a thread's rows all have one twist
@@ -22,7 +22,7 @@ StagedRows::StagedRows(const Layout& layout, const Depth& depth, const ptx::Addr
   own_bytes_ = bytes_to(own_row_, slice, piece, run);
   for (int further = 0; further < layout.rows; further += rows_per_pass_)
     sources_.push_back(locate_row(own_row_ + further).element(own_piece_ * layout.runs + run, kChunkBytes));
-  for (int step = 0; step + 1 < layout.stages; ++step) copy(step);
+  ring_.prime({0, depth.steps}, std::bind_front(&StagedRows::copy, this));
 }
 
 // Eight lanes read one run of four pieces in two rows, which this spreads over all banks. A chunk stays in its 128
@@ -33,30 +33,22 @@ ptx::Value StagedRows::bytes_to(const ptx::Value& row, const ptx::Value& slice, 
   return row * layout_.row_bytes() + ((slice * kPiecesPerStep + piece) * layout_.runs + (run ^ twist)) * kChunkBytes;
 }
 
-ptx::Address StagedRows::stage_of(const ptx::Value& step) const {
-  return memory_ + step.assume_natural() % layout_.stages * layout_.stage_bytes();
-}
-
-void StagedRows::copy(const ptx::Value& step) {
-  const ptx::Value is_wanted =
-      (step < depth_.steps) & (rows_per_pass_ <= layout_.rows ? true : own_row_ < layout_.rows);
+void StagedRows::copy(const ptx::Address& stage, const ptx::Value& step, const ptx::Value& wanted) {
+  const ptx::Value is_wanted = wanted & (rows_per_pass_ <= layout_.rows ? true : own_row_ < layout_.rows);
   for (int pass = 0; pass < std::ssize(sources_); ++pass) {
-    copies_.copy(stage_of(step) + own_bytes_ + pass * rows_per_pass_ * layout_.row_bytes(),
-                 sources_[pass].element(step, kPiecesPerStep * layout_.runs * kChunkBytes), is_wanted,
-                 own_piece_ + step * kPiecesPerStep < depth_.pieces);
+    ring_.copies().copy(stage + own_bytes_ + pass * rows_per_pass_ * layout_.row_bytes(),
+                        sources_[pass].element(step, kPiecesPerStep * layout_.runs * kChunkBytes), is_wanted,
+                        own_piece_ + step * kPiecesPerStep < depth_.pieces);
   }
-  copies_.commit();
 }
 
 void StagedRows::await(const ptx::Value& step) {
-  copies_.wait(layout_.stages - 2);
-  ptx::sync_block();
-  copy(step + (layout_.stages - 1));
+  ring_.advance(step, depth_.steps, std::bind_front(&StagedRows::copy, this));
 }
 
 ptx::Values StagedRows::load(const ptx::Value& step, const ptx::Value& slice, int run) const {
   const ptx::Address own =
-      stage_of(step) + bytes_to(ptx::Accumulators::row_of(0), slice, ptx::lane_index() % kPiecesPerStep, run);
+      ring_.stage_of(step) + bytes_to(ptx::Accumulators::row_of(0), slice, ptx::lane_index() % kPiecesPerStep, run);
   ptx::Values words;
   for (int row = 0; row < layout_.rows; row += ptx::kMmaColumns) {
     const ptx::Values chunk = ptx::load_words(own + row * layout_.row_bytes(), kChunkBytes);

@@ -3,8 +3,8 @@
 #include <functional>
 #include <vector>
 
+#include "kernels/loops/copy_ring.hpp"
 #include "kernels/sources/weight_reader.hpp"
-#include "ptx/tiles.hpp"
 
 namespace kiln {
 
@@ -39,18 +39,16 @@ class StagedRows {
  private:
   ptx::Value bytes_to(const ptx::Value& row, const ptx::Value& slice, const ptx::Value& piece,
                       const ptx::Value& run) const;
-  void copy(const ptx::Value& step);
-  ptx::Address stage_of(const ptx::Value& step) const;
+  void copy(const ptx::Address& stage, const ptx::Value& step, const ptx::Value& wanted);
 
   Layout layout_;
   Depth depth_;
-  ptx::Address memory_;
+  CopyRing ring_;
   int rows_per_pass_;
   ptx::Value own_row_;
   ptx::Value own_piece_;  // in the first step
   ptx::Value own_bytes_;  // into a stage
   std::vector<ptx::Address> sources_;
-  ptx::ChunkCopies copies_;
 };
 
 }  // namespace kiln
