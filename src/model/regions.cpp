@@ -284,6 +284,31 @@ void close_piece(Model& piece, const Constants& constants, std::span<const Model
   if (!piece.outputs.empty()) needed.merge(read);
 }
 
+Names names_read_by(const DrivenNode& driven) {
+  Names names = names_read_by(driven.node);
+  for (size_t number = 0; driven.limit && number < driven.limit->inputs.size(); ++number)
+    names.insert(driven.limit->inputs[number].name);
+  return names;
+}
+
+void find_dead_values(Region& region) {
+  Names used_later;
+  for (const ModelValue& output : region.outputs) used_later.insert(output.name);
+  region.dead_after.resize(region.steps.size());
+  for (size_t step = region.steps.size(); step-- > 0;) {
+    const auto note_use = [&](const std::string& name) {
+      if (used_later.insert(name).second) region.dead_after[step].push_back(name);
+    };
+    if (const auto* piece = std::get_if<Model>(&region.steps[step])) {
+      for (const ModelValue& input : piece->inputs) note_use(input.name);
+    } else {
+      const auto& driven = std::get<DrivenNode>(region.steps[step]);
+      std::ranges::for_each(names_read_by(driven), note_use);
+      std::ranges::for_each(driven.node.outputs, note_use);
+    }
+  }
+}
+
 Region cut(const Model& model, const Constants& outer, Names containers, bool is_outermost) {
   const Constants constants = visible_in(model, outer);
   const Model undeclared;
@@ -318,15 +343,13 @@ Region cut(const Model& model, const Constants& outer, Names containers, bool is
     if (auto* piece = std::get_if<Model>(&*step)) {
       close_piece(*piece, constants, is_outermost ? std::span(model.inputs) : std::span<const ModelValue>(), needed);
     } else {
-      const auto& driven = std::get<DrivenNode>(*step);
-      needed.merge(names_read_by(driven.node));
-      for (size_t number = 0; driven.limit && number < driven.limit->inputs.size(); ++number)
-        needed.insert(driven.limit->inputs[number].name);
+      needed.merge(names_read_by(std::get<DrivenNode>(*step)));
     }
   }
   std::erase_if(region.steps, [](const auto& step) {
     return std::holds_alternative<Model>(step) && std::get<Model>(step).outputs.empty();
   });
+  find_dead_values(region);
   return region;
 }
 

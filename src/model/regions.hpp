@@ -39,6 +39,7 @@ struct Region {
   std::map<std::string, Tensor, std::less<>> constants;  // its own, not those of enclosing regions
   // A Model here is a run of nodes that compile together. Its inputs have names, but types only if they are declared.
   std::vector<std::variant<Model, DrivenNode>> steps;
+  std::vector<std::vector<std::string>> dead_after;  // by step: the values that it is the last to read or to write
 };
 
 bool has_driven_nodes(const Model& model);

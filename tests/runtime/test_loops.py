@@ -34,6 +34,28 @@ def test_more_trips_allocate_no_more():
     assert allocations[2] == allocations[1] > 0
 
 
+def test_a_chain_of_loops_holds_only_what_is_still_read():
+    body = """b{0} (int64 i{0}, bool c{0}, float[n] p{0}) => (bool d{0}, float[n] q{0}) {{
+        d{0} = Identity(c{0})  q{0} = Neg(p{0}) }}"""
+    loops = " ".join(f"y{n + 1} = Loop(trips, go, y{n}) <body = {body.format(n)}>" for n in range(12))
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21]>
+        g (int64 trips, float[n] y0) => (float[n] y) <bool go = {{1}}> {{ {loops}  y = Add(y12, y1) }}""")
+    x = random([1 << 16])
+    session = kiln_session(model, kiln_specialize="none", kiln_memory_budget=8 * x.nbytes)
+    assert_close(session.run(None, {"trips": np.array(2), "y0": x})[0], 2 * x)
+
+
+@pytest.mark.parametrize("size", [7, 64])
+def test_codes_of_four_bits_pass_between_pieces(size):
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21]>
+        g (int64 trips, float[{size}] x) => (float[{size}] y) <bool go = {{1}}, float one = {{1}}> {{
+            codes = QuantizeLinear<output_dtype = {onnx.TensorProto.UINT4}>(x, one)
+            y = Loop(trips, go, x) <body = b (int64 i, bool c, float[{size}] p) => (bool d, float[{size}] q) {{
+                d = Identity(c)  f = DequantizeLinear(codes, one)  q = Add(p, f) }}> }}""")
+    x = np.arange(size, dtype=np.float32) % 16
+    assert_close(kiln_session(model).run(None, {"trips": np.array(18), "x": x})[0], 19 * x)
+
+
 @pytest.mark.parametrize("on_request", [False, True])
 def test_a_loops_tensors_go_back_to_the_driver(on_request):
     session = kiln_session(negating_loop(), kiln_specialize="none", kiln_idle_trim_ms=10**6 if on_request else 400)

@@ -186,6 +186,37 @@ def test_a_memory_budget_binds_its_own_session_alone(make, limited_runs_first):
                 assert_close(session.run(None, feeds)[0], cpu_session(model).run(None, feeds)[0])
 
 
+@pytest.mark.parametrize("rows", [1, 700])
+def test_branches_that_were_taken_earlier_make_room_for_new_ones(rows):
+    """Each outcome has weights of its own. The last run's many rows may find the budget full of them too."""
+    ifs = " ".join(
+        f"""i{n} = Constant<value_int={n}>()  c{n} = Gather(flags, i{n})
+        w{n + 1} = If(c{n}) <then_branch = a () => (float[] p{n}) {{ p{n} = Neg(w{n}) }},
+                            else_branch = b () => (float[] q{n}) {{ q{n} = Add(w{n}, one) }}>"""
+        for n in range(4)
+    )
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21]>
+        g (bool[4] flags, float[n, 256] x) => (float[n, 1] y) <float one = {{1}}, int64[1] axes = {{1}}> {{
+            {ifs}  product = MatMul(x, w4)  y = ReduceMax(product, axes) }}""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(random([256, 256]), "w0"))
+    options = {"kiln_specialize": "none", "kiln_precision": "strict", "kiln_memory_budget": "2M"}
+    session, oracle = kiln_session(model, optimize=False, **options), cpu_session(model)
+    outcomes = [*range(16), 0] if rows == 1 else range(4)
+    for outcome, count in [*((each, 1) for each in outcomes), (outcomes[-1], rows)]:
+        feeds = {"flags": np.array([outcome >> bit & 1 for bit in range(4)], bool), "x": random([count, 256])}
+        assert_close(session.run(None, feeds)[0], oracle.run(None, feeds)[0])
+
+
+@pytest.mark.parametrize("limit", [{"kiln_tuning_memory": "1K"}, {"nv_max_workspace_size": "1M"}])
+def test_what_was_tuned_within_a_limit_does_not_bind_a_session_without_it(tmp_path, monkeypatch, limit):
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
+    options = {"kiln_specialize": "eager", "kiln_tuning_candidates": 2}
+    for own in (limit, {}):
+        session = kiln_session(product(0), **options, **own)
+        session.run(None, {"x": random([1, 128])})
+    assert kiln.statistics(session)[0]["problems_tuned"] > 0
+
+
 def test_a_memory_budget_leaves_another_session_its_tuning():
     options = {"kiln_precision": "strict", "kiln_specialize": "eager", "kiln_tuning_candidates": 2, "kiln_cache": 0}
     limited, free = (kiln_session(small_net(), **options) for _ in range(2))

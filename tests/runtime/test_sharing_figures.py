@@ -194,9 +194,9 @@ def branches_and_sequences(ifs):
 
 
 @linux_only
-@pytest.mark.parametrize("ifs", [16, 3])
+@pytest.mark.parametrize("ifs", [40, 16, 3])
 def test_a_soak_of_ever_new_branches_lengths_and_shapes(ifs):
-    """A long chain runs by regions. A short one has a variant for each outcome and length, more than are kept."""
+    """The longest chain runs by regions. The others have a variant for each outcome and length, more than are kept."""
     runs, draw = 150 if is_simulated() else 1000, np.random.default_rng(0)
     options = {"kiln_specialize": "none"} if ifs == 3 else {}  # so that plans count variants
     session, samples, seen = kiln_session(branches_and_sequences(ifs), optimize=False, **options), [], set()

@@ -25,6 +25,15 @@ def bound():
     return context, x, y
 
 
+@pytest.mark.simulator
+def test_preparing_the_same_shapes_again_holds_nothing_more(bound, streams):
+    context, counts = bound[0], []
+    for tune in (False, True, True, False, True):
+        assert all(context.prepare(streams[0], {"x": [batch, 3, 8, 8]}, tune=tune) for batch in (1, 6))
+        counts.append(cuda.live_objects())
+    assert len(set(counts[1:])) == 1
+
+
 def test_a_prepared_run_goes_in_steps_or_at_once_for_any_size_in_between(bound, streams):
     (context, x, y), stream = bound, streams[0]
     with pytest.raises(trt.KilnError, match="prepare"):

@@ -12,8 +12,8 @@
 
 namespace kiln {
 
-// Entries of the cache that an app saves and loads itself. An entry's key covers the GPU and the driver, so those from
-// elsewhere are never found. Threads may share it.
+// Entries of the cache that an app saves and loads itself. An entry's key covers all that it depends on, so one that
+// does not suit is never found. Threads may share it.
 class MemoryCache {
  public:
   std::optional<std::string> load(Fingerprint key) const;

@@ -80,9 +80,12 @@ Block Allocator::claim(int64_t bytes, int64_t wanted_bytes) {
 }
 
 Block Allocator::allocate(int64_t bytes, CUstream stream, bool pooled) {
-  Block block = claim(bytes, bytes);
-  block.memory_ = memory_.allocate(bytes, stream, pooled && pooled_, block.may_spill(), logger_);
-  return block;
+  const auto take = [&] {
+    Block block = claim(bytes, bytes);
+    block.memory_ = memory_.allocate(bytes, stream, pooled && pooled_, block.may_spill(), logger_);
+    return block;
+  };
+  return with_last_resort(take, last_resort);
 }
 
 Block Allocator::try_allocate(int64_t bytes, CUstream stream) {

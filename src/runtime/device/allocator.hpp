@@ -6,6 +6,7 @@
 #include <mutex>
 #include <vector>
 
+#include "base/error.hpp"
 #include "runtime/device/memory.hpp"
 
 namespace kiln {
@@ -57,6 +58,17 @@ class MemoryBudget {
   std::vector<const Allocator*> members_;
 };
 
+// Tries again if there was too little memory and `make_room` then gives true.
+template <typename Allocate, typename MakeRoom>
+decltype(auto) with_last_resort(const Allocate& allocate, const MakeRoom& make_room) {
+  try {
+    return allocate();
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::OutOfMemory || !make_room()) throw;
+  }
+  return allocate();
+}
+
 // The share of a context's memory that one compiled model or one engine holds.
 class Allocator {
  public:
@@ -82,6 +94,8 @@ class Allocator {
   int64_t available_bytes() const;  // as the driver, the system and the budgets see it
   int64_t weight_bytes() const { return weight_bytes_; }
   int64_t block_bytes() const { return block_bytes_; }
+
+  std::function<bool()> last_resort = [] { return false; };  // of `allocate`, called on its thread
 
  private:
   std::vector<std::shared_ptr<MemoryBudget>> budgets_by_room() const;  // the most first; {null} if there is none

@@ -78,7 +78,9 @@ void Binder::bind_inputs(Replay& replay) {
       execution_.model.device().context->require_reach(input.data, "input",
                                                        execution_.variants.model().inputs[number].name);
     if (usable_in_place(input.data, input.on_host)) {
-      moved = moved || is_new;
+      if (is_new && !std::exchange(moved, true)) {
+        for (Replay::Output& output : replay.outputs) output.checked_at = nullptr;
+      }
       replay.binding.set_address(id, device_address(input.data));
       continue;
     }
@@ -91,9 +93,6 @@ void Binder::bind_inputs(Replay& replay) {
     execution_.reserve(staging, bytes);
     replay.binding.set_address(id, staging.address());
     stage_input(input, staging.address(), program.users[id].front());
-  }
-  if (moved) {
-    for (Replay::Output& output : replay.outputs) output.checked_at = nullptr;
   }
   if (!reads_pinned_inputs_) return;
   if (!execution_.inputs_read) execution_.inputs_read = make_event();

@@ -54,6 +54,7 @@ struct Engine::State {
              }},
         activations(device->memory, options.memory_pool, options.logger) {
     activations.join(options.memory_budget);
+    activations.last_resort = [this] { return executions->evict_variants(); };
   }
 
   ~State() {
@@ -141,8 +142,6 @@ void Engine::run(std::span<const RunInput> inputs, OutputAllocator& outputs, CUs
   self.device->context->flush(stream);
   if (profiles) self.report(events);
 }
-
-void Engine::stop() { state_->options.stop_switch->press(); }
 
 bool Engine::reads_on_host(int input) const {
   return !state_->model->regions() && state_->model->whole().reads_on_host(input);

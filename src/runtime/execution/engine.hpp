@@ -35,8 +35,6 @@ class Engine {
   // `inputs` are the model's, in order. Those on the device must be ready in stream order; those on the host are read
   // before this returns.
   void run(std::span<const RunInput> inputs, OutputAllocator& outputs, CUstream stream, const RunControl& control = {});
-  // Makes its session's runs that have begun by now throw Cancelled, unless all their work is queued.
-  void stop();
 
   // Whether the host needs this input's elements. Passing it in host memory then saves a wait for the GPU.
   bool reads_on_host(int input) const;

@@ -88,6 +88,13 @@ void Execution::discard(const Replay& replay) {
   std::erase_if(replays_, [&](const auto& other) { return other.get() == &replay; });
 }
 
+void Execution::discard_other_variants() {
+  if (replays_.empty()) return;
+  wait_until_idle();
+  const Variant* const latest = replays_.front()->variant.get();
+  std::erase_if(replays_, [&](const auto& replay) { return replay->variant.get() != latest; });
+}
+
 Submitter& Execution::refreshed_submitter(Replay& replay, int stage) {
   Replay::Stage& own = replay.stages[stage];
   if (!own.submitter) {

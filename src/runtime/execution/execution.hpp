@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "runtime/execution/redo_watch.hpp"
@@ -30,6 +31,7 @@ class Execution {
 
   Replay* find_replay(const Variant& variant, bool needs_wide_indices);  // for `key`
   Replay& adopt(const VariantPtr& variant, ProgramPtr program);          // for `key` and `symbols`
+  void discard_other_variants();                                         // than that of the latest replay
   // Makes the stage's submitter on first need, and tells it what has changed in the binding.
   Submitter& refreshed_submitter(Replay& replay, int stage);
   StageProfiler& profiler(Replay& replay, int stage);
@@ -75,7 +77,8 @@ class Execution {
 
   CUstream stream = nullptr;
   unsigned long long stream_id = 0;
-  bool is_leased = true;
+  std::thread::id lessee = std::this_thread::get_id();  // none while it is free
+  bool is_leased() const { return lessee != std::thread::id(); }
   Event finished;
   Event inputs_read;
   Pacer pacer;

@@ -27,7 +27,7 @@ Execution& ExecutionPool::lease(Variants& graph, CUstream stream, std::optional<
   const auto find_free = [&](const auto& suits) -> Execution* {
     for (const Slot& slot : slots_) {
       Execution& each = *slot.execution;
-      if (&each.variants == &graph && !each.is_leased && each.mode == Mode::Ordinary && suits(each)) return &each;
+      if (&each.variants == &graph && !each.is_leased() && each.mode == Mode::Ordinary && suits(each)) return &each;
     }
     return nullptr;
   };
@@ -48,7 +48,7 @@ Execution& ExecutionPool::lease(Variants& graph, CUstream stream, std::optional<
   execution->collect_redos();
   execution->stream = stream;
   execution->stream_id = id.value_or(0);
-  execution->is_leased = true;
+  execution->lessee = std::this_thread::get_id();
   return *execution;
 }
 
@@ -58,7 +58,7 @@ ExecutionPool::Slot& ExecutionPool::add_slot(Variants& graph, Mode mode) {
 
 void ExecutionPool::remove_ended_captures() {
   std::erase_if(slots_, [&](const Slot& slot) {
-    if (slot.capture.use_count() != 1 || slot.execution->is_leased) return false;
+    if (slot.capture.use_count() != 1 || slot.execution->is_leased()) return false;
     keep_fault(*slot.execution);
     return true;
   });
@@ -66,7 +66,7 @@ void ExecutionPool::remove_ended_captures() {
 
 void ExecutionPool::give_back(Execution& execution) {
   const std::lock_guard lock(mutex_);
-  execution.is_leased = false;
+  execution.lessee = {};
 }
 
 void ExecutionPool::require_movable_weights() {
@@ -164,6 +164,17 @@ void ExecutionPool::collect_redos() {
   for (const Slot& slot : slots_) slot.execution->collect_redos();
 }
 
+bool ExecutionPool::evict_variants() {
+  if (!model_.evict_variants()) return false;
+  const std::lock_guard lock(mutex_);
+  for (const Slot& slot : slots_) {
+    Execution& execution = *slot.execution;
+    if (execution.mode == Mode::Ordinary && (!execution.is_leased() || execution.lessee == std::this_thread::get_id()))
+      execution.discard_other_variants();
+  }
+  return true;
+}
+
 void ExecutionPool::note_freed_memory() {
   std::unique_lock lock(mutex_);
   const bool is_watched = std::exchange(since_freed_, Stopwatch()).has_value();
@@ -186,7 +197,8 @@ void ExecutionPool::release(const std::function<bool(Slot&)>& wanted, bool only_
     remove_ended_captures();
     for (Slot& slot : slots_) {
       Execution& execution = *slot.execution;
-      if (execution.is_leased || execution.mode != Mode::Ordinary || !execution.holds_memory || !wanted(slot)) continue;
+      if (execution.is_leased() || execution.mode != Mode::Ordinary || !execution.holds_memory || !wanted(slot))
+        continue;
       freed.push_back(std::exchange(execution.memory, {}));
       execution.holds_memory = false;
     }
@@ -215,7 +227,7 @@ int ExecutionPool::release_idle() {
   const std::lock_guard lock(mutex_);
   const bool may_hold_memory =
       since_freed_ || std::ranges::any_of(slots_, [](const Slot& slot) {
-        return slot.execution->mode == Mode::Ordinary && (slot.execution->is_leased || slot.execution->holds_memory);
+        return slot.execution->mode == Mode::Ordinary && (slot.execution->is_leased() || slot.execution->holds_memory);
       });
   if (may_hold_memory && !options_.persistent_scratch) return std::max(options_.idle_trim_ms / 8, 1);
   return std::ranges::any_of(slots_, [](const Slot& slot) { return slot.capture != nullptr; }) ? kCapturePauseMs : -1;

@@ -38,6 +38,10 @@ class ExecutionPool final : MemoryHolder {
   std::optional<std::string> take_any_fault();
   void collect_redos();  // of the runs that have ended; a lease does so for its own execution
 
+  // The last resort of a run that is short of memory: frees the variants that have not just been used, which takes
+  // compiling to undo. Gives false if there are none.
+  bool evict_variants();
+
   // For memory that a run has freed by itself: it goes from the context's pool to the driver when activations would.
   void note_freed_memory();
   void release_unused(bool wait) override;

@@ -133,13 +133,15 @@ class Walk final : OutputAllocator, FlowDevice {
       if (inputs[number].type == DType::Undefined)
         fail(ErrorKind::InvalidArgument, "'{}' is read as a tensor, but is not one", model.inputs[number].name);
     }
-    Variants& piece = model_.piece(key, [&] {
+    const auto make_typed = [&] {
       Model typed = model;
       for (size_t number = 0; number < inputs.size(); ++number) {
         if (typed.inputs[number].type == DType::Undefined) typed.inputs[number].type = inputs[number].type;
       }
       return typed;
-    });
+    };
+    Variants& piece =
+        with_last_resort([&]() -> Variants& { return model_.piece(key, make_typed); }, allocator_.last_resort);
     std::vector<RunInput> views;
     for (const Datum& input : inputs) views.push_back({input.type, input.shape, input.data, input.on_host});
     made_.assign(model.outputs.size(), {});
@@ -168,6 +170,7 @@ class Walk final : OutputAllocator, FlowDevice {
     throw_if_cancelled();
     Frame frame{outer, region};
     for (size_t number = 0; number < inputs.size(); ++number) frame.values[region.inputs[number].name] = inputs[number];
+    auto dead = region.dead_after.begin();
     for (const auto& step : region.steps) {
       if (const auto* piece = std::get_if<Model>(&step)) {
         Data operands;
@@ -183,6 +186,7 @@ class Walk final : OutputAllocator, FlowDevice {
         for (size_t number = 0; number < results.size(); ++number)
           frame.values[driven.node.outputs[number]] = results[number];
       }
+      for (const std::string& name : *dead++) frame.values.erase(name);
     }
     Data outputs;
     for (const ModelValue& output : region.outputs)

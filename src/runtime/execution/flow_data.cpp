@@ -206,7 +206,7 @@ Datum Datum::sequence(std::vector<Datum> tensors) {
   return {.items = std::make_shared<Data>(std::move(tensors)), .length = length};
 }
 
-int64_t Datum::bytes() const { return count_of(shape) * size_of(type); }
+int64_t Datum::bytes() const { return bytes_for(type, count_of(shape)); }
 
 int64_t FlowDevice::read(const ModelNode& node, const Datum& tensor) {
   if (tensor.type == DType::Undefined || count_of(tensor.shape) != 1)

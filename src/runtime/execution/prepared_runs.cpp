@@ -62,6 +62,9 @@ struct PreparedRuns::Schedule {
       : specialty(std::move(served)), replay(std::move(variant), std::move(program)) {}
 
   int call_count() const { return static_cast<int>(replay.binding.program().calls.size()); }
+  bool is_for(const Specialty& wanted) const {
+    return specialty.sources == wanted.sources && specialty.serves(wanted.symbols);
+  }
   SliceClock& clock() { return *replay.stages[0].clock; }
 
   const Specialty specialty;
@@ -118,13 +121,13 @@ void PreparedRuns::prepare(std::span<const RunInput> inputs, OutputAllocator& ou
   // Gives the schedule for a specialty, which is new unless there is one already.
   std::vector<std::unique_ptr<Schedule>> made;
   const auto schedule_for = [&](const Specialty& wanted) -> Schedule& {
+    ProgramPtr program = tune ? variant->plans->make_now(wanted, true) : nullptr;
     for (const auto* list : {&schedules_, &made}) {
       for (const auto& known : *list) {
-        if (known->specialty.sources == wanted.sources && known->specialty.serves(wanted.symbols) && !tune)
-          return *known;
+        if (known->is_for(wanted) && (!tune || &known->replay.binding.program() == program.get())) return *known;
       }
     }
-    ProgramPtr program = variant->plans->make_now(wanted, tune);
+    if (!program) program = variant->plans->make_now(wanted, false);
     if (program->plan.stages.size() > 1 || !program->plan.stages.front().reads.empty())
       fail(ErrorKind::Unsupported, "the model has sizes that depend on data, so its runs must wait for the GPU");
     return *made.emplace_back(std::make_unique<Schedule>(wanted, variant, std::move(program)));
@@ -159,6 +162,8 @@ void PreparedRuns::prepare(std::span<const RunInput> inputs, OutputAllocator& ou
     replay.stages[0].clock.emplace(replay.binding, 0, replay.symbols, execution_.model.target());
   }
   KILN_CUDA(cuStreamSynchronize, stream);
+  for (const auto& schedule : made)
+    std::erase_if(schedules_, [&](const auto& earlier) { return schedule->is_for(earlier->specialty); });
   schedules_.insert(schedules_.begin(), std::make_move_iterator(made.begin()), std::make_move_iterator(made.end()));
   rehearsals_ = std::move(rehearsals);
   variant_ = std::move(variant);

@@ -117,7 +117,13 @@ void Run::bind(Replay& replay) {
 VariantPtr Run::likeliest_variant() {
   Assumptions assumptions;
   std::ranges::transform(request_.inputs, std::back_inserter(assumptions.input_ranks), rank_of);
-  return execution_.variants.likeliest(assumptions);
+  return variant_for(assumptions, false);
+}
+
+VariantPtr Run::variant_for(const Assumptions& assumptions, bool exactly) {
+  Variants& variants = execution_.variants;
+  return with_last_resort([&] { return exactly ? variants.exactly(assumptions) : variants.likeliest(assumptions); },
+                          [&] { return pool_.evict_variants(); });
 }
 
 VariantPtr Run::attempt(const VariantPtr& variant) {
@@ -237,7 +243,7 @@ VariantPtr Run::redirect(const Variant& variant, const Checkpoint& checkpoint, s
     assumptions.answers.resize(answers);
     if (next) assumptions.answers.push_back(*next);
     answers_known_ = assumptions.answers.size();
-    return next ? execution_.variants.likeliest(assumptions) : execution_.variants.exactly(assumptions);
+    return variant_for(assumptions, !next);
   };
   for (const size_t number : checkpoint.guards) {
     const int64_t answer = graph.guards[number].question.evaluate(symbols);

@@ -46,6 +46,7 @@ class Run {
 
  private:
   VariantPtr likeliest_variant();
+  VariantPtr variant_for(const Assumptions& assumptions, bool exactly);
   // Null means that all is well. Otherwise the run must start again, in that variant.
   VariantPtr attempt(const VariantPtr& variant);
   VariantPtr redirect(const Variant& variant, const Checkpoint& checkpoint, std::span<const int64_t> symbols);

@@ -310,16 +310,23 @@ std::shared_ptr<void> CompiledModel::tune_only_on_request() {
   return {this, [](CompiledModel* model) { --model->background_.tuning_pauses; }};
 }
 
+std::vector<Variants*> CompiledModel::graphs() {
+  std::vector<Variants*> found{whole_.get()};
+  const std::lock_guard lock(pieces_mutex_);
+  for (const auto& [key, piece] : pieces_) found.push_back(piece.get());
+  std::erase(found, nullptr);
+  return found;
+}
+
 void CompiledModel::tune_waiting_plans() {
   const auto pinned = pin_weights();
-  std::vector<Variants*> graphs{whole_.get()};
-  {
-    const std::lock_guard lock(pieces_mutex_);
-    for (const auto& [key, piece] : pieces_) graphs.push_back(piece.get());
-  }
-  for (Variants* graph : graphs) {
-    if (graph) graph->tune_waiting_plans();
-  }
+  std::ranges::for_each(graphs(), &Variants::tune_waiting_plans);
+}
+
+bool CompiledModel::evict_variants() {
+  bool has_evicted = false;
+  for (Variants* graph : graphs()) has_evicted = graph->evict_all() || has_evicted;
+  return has_evicted;
 }
 
 }  // namespace kiln

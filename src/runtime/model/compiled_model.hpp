@@ -68,6 +68,7 @@ class CompiledModel {
   bool wait_until_idle(int64_t timeout_ms = -1) const { return background_.jobs.wait_until_idle(timeout_ms); }
   [[nodiscard]] std::shared_ptr<void> tune_only_on_request();  // for as long as the result lives
   void tune_waiting_plans();
+  bool evict_variants();  // see Variants::evict_all; the weights must not be moving
 
   DeviceRuntime& device() const { return *device_; }
   RunGate& gate() { return options_.has_private_streams ? device_->gate : own_gate_; }
@@ -81,6 +82,7 @@ class CompiledModel {
   std::unique_lock<std::shared_mutex> wait_for_runs();  // throws if that takes long
   bool check_move(const WeightBudget& budget);          // gives whether weights may move; needs `weights_mutex_`
   void compile(const Model& model);
+  std::vector<Variants*> graphs();
   std::unique_ptr<Variants> make_graph(const Model& model);
   VariantPtr make_variant(const Model& model, const Assumptions& assumptions, const std::string& label);
   void keep_regions_of(const Model& model);

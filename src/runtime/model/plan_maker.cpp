@@ -108,7 +108,7 @@ int PlanMaker::default_lanes() const {
 
 // A record only says which plans to make, so models that differ in their weights alone may share it.
 Fingerprint PlanMaker::record_key(const Graph& graph) const {
-  return planner_.key().then(structure_of(graph)).then(options_.max_aux_streams);
+  return planner_.key().then(structure_of(graph)).then(options_.max_aux_streams).then(options_.tuning_memory_bytes);
 }
 
 std::vector<Specialty> PlanMaker::recall(const Graph& graph) {

@@ -209,17 +209,7 @@ void PlanSet::try_to_make(Entry& entry, bool may_tune) {
   try {
     make(entry, may_tune);
   } catch (const Error& error) {
-    std::unique_lock lock(mutex_);
-    const bool is_first = entry.interruptions == 0;
-    const bool may_pass = error.kind() == ErrorKind::OutOfMemory && !options_.deterministic;
-    if (may_pass) {
-      ++entry.interruptions;
-      entry.since_interruption = {};
-      entry.waits_for_tuning = true;
-    }
-    lock.unlock();
-    logger_.log(is_first || !may_pass ? Severity::Warning : Severity::Info,
-                "A faster plan could not be made, so a slower one stays in use: {}", error.what());
+    note_failure(entry, error);
   } catch (const Cancelled&) {
     // A later run starts over.
     const std::lock_guard lock(mutex_);
@@ -228,7 +218,21 @@ void PlanSet::try_to_make(Entry& entry, bool may_tune) {
   }
 }
 
-// Only the thread that makes an entry changes its specialty, its tuning and its program.
+void PlanSet::note_failure(Entry& entry, const Error& error) {
+  std::unique_lock lock(mutex_);
+  const bool is_first = entry.interruptions == 0;
+  const bool may_pass = error.kind() == ErrorKind::OutOfMemory && !options_.deterministic;
+  if (may_pass) {
+    ++entry.interruptions;
+    entry.since_interruption = {};
+    entry.waits_for_tuning = true;
+  }
+  lock.unlock();
+  logger_.log(is_first || !may_pass ? Severity::Warning : Severity::Info,
+              "A faster plan could not be made, so a slower one stays in use: {}", error.what());
+}
+
+// Only the thread that makes an entry changes its specialty and its tuning, and gives it a first program.
 void PlanSet::make(Entry& entry, bool may_tune) {
   const Stopwatch watch;
   const bool tunes = may_tune && options_.tune;
@@ -258,7 +262,7 @@ void PlanSet::restore(Entry& entry, int threads) {
     const std::lock_guard lock(mutex_);
     entry.finished = true;
   } catch (const Error& error) {
-    logger_.log(Severity::Warning, "A plan from the cache could not be made again: {}", error.what());
+    note_failure(entry, error);
   }
 }
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "base/error.hpp"
 #include "base/interruptible_mutex.hpp"
 #include "base/job_queue.hpp"
 #include "base/stopwatch.hpp"
@@ -76,6 +77,7 @@ class PlanSet {
   void begin(const EntryPtr& entry, bool capturing);
   void post(std::function<void()> job);
   void try_to_make(Entry& entry, bool may_tune);
+  void note_failure(Entry& entry, const Error& error);
   void make(Entry& entry, bool may_tune);
   void restore(Entry& entry, int threads);
   void publish(Entry& entry, ProgramPtr program);

@@ -96,6 +96,19 @@ void Variants::tune_waiting_plans() {
   }
 }
 
+bool Variants::evict_all() {
+  const std::lock_guard lock(mutex_);
+  const auto has_plans = [](const Entry& entry) {
+    const VariantPtr variant = entry.living.lock();
+    return variant && variant->plans;
+  };
+  if (std::ranges::count_if(entries_, has_plans) < 2) return false;
+  for (Entry& entry : entries_) {
+    if (has_plans(entry)) entry.kept.reset();
+  }
+  return true;
+}
+
 VariantPtr Variants::add(const Model& model, const Assumptions& assumptions) {
   VariantPtr variant = make_(model, assumptions, made_ == 0 ? label_ : format("{}variant{}.", label_, made_ + 1));
   ++made_;

@@ -61,6 +61,8 @@ class Variants {
   VariantPtr likeliest(const Assumptions& assumptions);
 
   void tune_waiting_plans();
+  // Of several variants with plans, only those that an execution replays stay. Gives whether there were several.
+  bool evict_all();
 
  private:
   // An evicted variant lives on, and can be found, for as long as an execution replays it.

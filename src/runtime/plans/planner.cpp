@@ -21,10 +21,10 @@ Planner::Planner(const ModelOptions& options, const Device& device, Target targe
     : options_(options),
       diagnostics_(diagnostics),
       target_(std::move(target)),
-      key_(Fingerprint::of(format("{} {} {} {} {} {} {} {} {}", options.tactic_filter, join(options.disabled_tactics),
-                                  build_id(), driver().simulated, device.name, target_.description(),
-                                  static_cast<int>(options.precision), options.fuse,
-                                  options.tune ? options.tuning_candidates : 0))) {}
+      key_(Fingerprint::of(format("{} {} {} {} {} {} {} {} {} {}", options.tactic_filter,
+                                  join(options.disabled_tactics), build_id(), driver().simulated, device.name,
+                                  target_.description(), static_cast<int>(options.precision), options.fuse,
+                                  options.max_workspace_bytes, options.tune ? options.tuning_candidates : 0))) {}
 
 CompileOptions Planner::compile_options(const std::string& label) const {
   CompileOptions result = compile_options_of(options_);

@@ -67,17 +67,20 @@ class Stopping : public EngineTest {
  protected:
   // Stops the engine once a run has asked so many times whether it should stop.
   struct Control final : RunControl {
-    Control(Engine& own, int questions) : engine(own), left(questions) {}
+    Control(StopSwitch& own, int questions) : stop_switch(own), left(questions) {}
     bool may_wait() const override { return true; }
     bool is_stopped() const override {
-      if (--left == 0) engine.stop();
+      if (--left == 0) stop_switch.press();
       return false;
     }
-    Engine& engine;
+    StopSwitch& stop_switch;
     mutable int left;
   };
 
-  Stopping() { options.fuse = false; }
+  Stopping() {
+    options.fuse = false;
+    options.stop_switch = std::make_shared<StopSwitch>();
+  }
   const Network network{1, -1, 6};
 };
 
@@ -88,12 +91,12 @@ TEST_F(Stopping, ALongRunEndsAfterAFewKernelsAndTheNextIsRight) {
   caller.upload({x});
   for (int round = 0; round < 2; ++round) {
     if (driver().simulated) SIMULATOR(kiln_sim_reset_counts)();
-    EXPECT_THROW(engine.run(caller.inputs(), caller, caller.stream(), Control(engine, 3)), Cancelled);
+    EXPECT_THROW(engine.run(caller.inputs(), caller, caller.stream(), Control(*options.stop_switch, 3)), Cancelled);
     if (driver().simulated) {
       EXPECT_EQ(SIMULATOR(kiln_sim_launch_count)(), 3U);
     }
     for (int run = 0; run < 3; ++run) {
-      engine.run(caller.inputs(), caller, caller.stream(), Control(engine, -1));
+      engine.run(caller.inputs(), caller, caller.stream(), Control(*options.stop_switch, -1));
       expect_close(caller.download().at(0), network.reference(x));
     }
   }
@@ -116,7 +119,7 @@ TEST_F(Stopping, ARunThatIsCompilingEndsAndALaterOneGetsThePlan) {
   options.compile_threads = 1;
   Engine engine = make(network.model);
   caller.upload({random_tensor({4, Network::kWidth}, 1)});
-  EXPECT_THROW(engine.run(caller.inputs(), caller, caller.stream(), Control(engine, 3)), Cancelled);
+  EXPECT_THROW(engine.run(caller.inputs(), caller, caller.stream(), Control(*options.stop_switch, 3)), Cancelled);
   EXPECT_EQ(engine.statistics().plan, "");
   caller.check(engine, network, 4);
   EXPECT_EQ(engine.statistics().plan, "specialized");
