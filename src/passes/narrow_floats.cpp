@@ -200,9 +200,9 @@ class Narrowing {
     const bool rescales = is_map && reads_statistic && reads_data;
     bool is_huge = !rescales && std::ranges::any_of(sources, [&](ValueId id) { return is_huge_[id]; });
     for (const Expr& expr : expressions_of(node.primitive)) is_huge = is_huge || contains(expr, uses_huge_number);
-    if (const ValueId output = node.outputs[0]; is_map && is_constant_[output]) {
-      peaks_[output] = peak_of(expressions_of(node.primitive)[0]);
-      is_huge = is_huge || (peaks_[output] > kLargestHalf && std::isfinite(peaks_[output]));
+    if (is_map && is_constant_[node.outputs[0]]) {
+      const float peak = peaks_[node.outputs[0]] = peak_of(expressions_of(node.primitive)[0]);
+      is_huge = is_huge || (peak > kLargestHalf && std::isfinite(peak));
     }
     const bool is_tiny = !rescales && gives_tiny_numbers(node, sources);
     const bool is_power =

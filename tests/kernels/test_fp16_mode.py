@@ -186,6 +186,13 @@ def test_a_mel_spectrogram_of_sixteen_bit_samples(fusion, magnitudes):
     check_in_fp16(g, mel, random([1, 1, 1024], low=-32768, high=32768).round(), fusion)
 
 
+def test_a_size_that_is_read_back():
+    g = Graph()
+    x = g.input("x", np.float32, [20, 32])
+    kept = g.Compress(dense(g, x), g.Greater(g.ReduceMax(x, [1], keepdims=0), 2.0), axis=0)
+    check_in_fp16(g, kept, random([20, 32]), 1)
+
+
 @pytest.mark.parametrize("rows", [1, 32])
 @pytest.mark.parametrize("scales", [(), (64,), (2, 64)], ids=["tensor", "column", "block"])
 @pytest.mark.parametrize(("dtype", "scale"), [(np.int8, 1000), (ml_dtypes.int4, 2e4), (ml_dtypes.float8_e4m3fn, 2e4)])
