@@ -186,25 +186,51 @@ def test_a_memory_budget_binds_its_own_session_alone(make, limited_runs_first):
                 assert_close(session.run(None, feeds)[0], cpu_session(model).run(None, feeds)[0])
 
 
-@pytest.mark.parametrize("rows", [1, 700])
-def test_branches_that_were_taken_earlier_make_room_for_new_ones(rows):
-    """Each outcome has weights of its own. The last run's many rows may find the budget full of them too."""
-    ifs = " ".join(
-        f"""i{n} = Constant<value_int={n}>()  c{n} = Gather(flags, i{n})
-        w{n + 1} = If(c{n}) <then_branch = a () => (float[] p{n}) {{ p{n} = Neg(w{n}) }},
-                            else_branch = b () => (float[] q{n}) {{ q{n} = Add(w{n}, one) }}>"""
-        for n in range(4)
-    )
-    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21]>
-        g (bool[4] flags, float[n, 256] x) => (float[n, 1] y) <float one = {{1}}, int64[1] axes = {{1}}> {{
-            {ifs}  product = MatMul(x, w4)  y = ReduceMax(product, axes) }}""")
-    model.graph.initializer.append(onnx.numpy_helper.from_array(random([256, 256]), "w0"))
-    options = {"kiln_specialize": "none", "kiln_precision": "strict", "kiln_memory_budget": "2M"}
-    session, oracle = kiln_session(model, optimize=False, **options), cpu_session(model)
-    outcomes = [*range(16), 0] if rows == 1 else range(4)
-    for outcome, count in [*((each, 1) for each in outcomes), (outcomes[-1], rows)]:
-        feeds = {"flags": np.array([outcome >> bit & 1 for bit in range(4)], bool), "x": random([count, 256])}
-        assert_close(session.run(None, feeds)[0], oracle.run(None, feeds)[0])
+class Outcomes:
+    """Sessions of a model with 16 outcomes, each of which has 256 KiB of weights of its own."""
+
+    def __init__(self):
+        ifs = " ".join(
+            f"""i{n} = Constant<value_int={n}>()  c{n} = Gather(flags, i{n})
+            w{n + 1} = If(c{n}) <then_branch = a () => (float[] p{n}) {{ p{n} = Neg(w{n}) }},
+                                else_branch = b () => (float[] q{n}) {{ q{n} = Add(w{n}, one) }}>"""
+            for n in range(4)
+        )
+        self.model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21]>
+            g (bool[4] flags, float[n, 256] x) => (float[n, 1] y) <float one = {{1}}, int64[1] axes = {{1}}> {{
+                {ifs}  product = MatMul(x, w4)  y = ReduceMax(product, axes) }}""")
+        self.model.graph.initializer.append(onnx.numpy_helper.from_array(random([256, 256]), "w0"))
+        self.oracle = cpu_session(self.model)
+
+    def open(self, **options):
+        return kiln_session(self.model, optimize=False, kiln_specialize="none", kiln_precision="strict", **options)
+
+    def check(self, session, outcomes, rows=1):
+        for outcome in outcomes:
+            feeds = {"flags": np.array([outcome >> bit & 1 for bit in range(4)], bool), "x": random([rows, 256])}
+            assert_close(session.run(None, feeds)[0], self.oracle.run(None, feeds)[0])
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_branches_that_were_taken_earlier_make_room_for_new_ones(count):
+    outcomes = Outcomes()
+    sessions = [outcomes.open(kiln_memory_budget="2M") for _ in range(count)]
+    for session in 2 * sessions:
+        outcomes.check(session, range(16))
+
+
+def test_branches_that_were_taken_earlier_make_room_for_activations():
+    outcomes = Outcomes()
+    outcomes.check(session := outcomes.open(kiln_memory_budget="2M"), range(4))
+    outcomes.check(session, [3], rows=700)
+
+
+def test_branches_that_another_session_took_make_room_in_a_budget():
+    outcomes = Outcomes()
+    limited, free = outcomes.open(), outcomes.open()
+    limited.set_ep_dynamic_options({"kiln_memory_budget": "2M"})
+    outcomes.check(free, range(16))
+    outcomes.check(limited, [15, 0])
 
 
 @pytest.mark.parametrize("limit", [{"kiln_tuning_memory": "1K"}, {"nv_max_workspace_size": "1M"}])

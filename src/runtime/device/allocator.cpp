@@ -88,6 +88,10 @@ Block Allocator::allocate(int64_t bytes, CUstream stream, bool pooled) {
   return with_last_resort(take, last_resort);
 }
 
+void Allocator::require_room_for(int64_t counted_bytes) {
+  with_last_resort([&] { claim(0, counted_bytes); }, last_resort);
+}
+
 Block Allocator::try_allocate(int64_t bytes, CUstream stream) {
   Block block(bytes, block_bytes_, budgets_by_room().front());
   if (block.budget_ && block.budget_->is_exceeded()) return {};

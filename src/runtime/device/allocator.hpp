@@ -88,14 +88,14 @@ class Allocator {
   Allocation allocate_weights(int64_t bytes, CUstream stream);     // they count once they are loaded
   void set_weight_bytes(int64_t bytes) { weight_bytes_ = bytes; }  // all that are used, whoever allocated them
   // Makes room if every budget is exceeded, or throws an error that names the bytes as wanted.
-  void require_room_for(int64_t counted_bytes) { claim(0, counted_bytes); }
+  void require_room_for(int64_t counted_bytes);
   void trim() { memory_.trim(); }
 
   int64_t available_bytes() const;  // as the driver, the system and the budgets see it
   int64_t weight_bytes() const { return weight_bytes_; }
   int64_t block_bytes() const { return block_bytes_; }
 
-  std::function<bool()> last_resort = [] { return false; };  // of `allocate`, called on its thread
+  std::function<bool()> last_resort = [] { return false; };  // of `allocate` and `require_room_for`
 
  private:
   std::vector<std::shared_ptr<MemoryBudget>> budgets_by_room() const;  // the most first; {null} if there is none

@@ -54,7 +54,7 @@ struct Engine::State {
              }},
         activations(device->memory, options.memory_pool, options.logger) {
     activations.join(options.memory_budget);
-    activations.last_resort = [this] { return executions->evict_variants(); };
+    activations.last_resort = [this] { return model->evict_variants(); };
   }
 
   ~State() {
@@ -119,8 +119,8 @@ Engine::Engine(const Model& model, std::shared_ptr<GpuContext> context, EngineOp
   {
     const auto pinned = self.model->pin_weights();
     self.executions.emplace(*self.model, self.options, self.activations, self.counters);
+    if (!opened.is_new) self.activations.require_room_for(self.model->weight_bytes());
   }
-  if (!opened.is_new) self.activations.require_room_for(self.model->weight_bytes());
   self.creation_ms = watch.milliseconds();
   const EngineStatistics made = statistics();
   self.options.logger.log(Severity::Info,

@@ -47,7 +47,7 @@ Replay& Execution::adopt(const VariantPtr& owner, ProgramPtr program) {
   // The variant's weights may have found their room in the budget of another session.
   const int64_t weight_bytes = model.weight_bytes();
   if (weight_bytes > budgeted_weight_bytes_) allocator_.require_room_for(weight_bytes - budgeted_weight_bytes_);
-  budgeted_weight_bytes_ = weight_bytes;
+  budgeted_weight_bytes_ = std::min(weight_bytes, model.weight_bytes());  // making room may have evicted some
 
   if (Replay* same = find_replay(*owner, false)) {
     if (&same->binding.program() == program.get()) return *same;

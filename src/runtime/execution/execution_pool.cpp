@@ -18,9 +18,13 @@ ExecutionPool::ExecutionPool(CompiledModel& model, const EngineOptions& options,
                              RunCounters& counters)
     : model_(model), options_(options), allocator_(allocator), counters_(counters) {
   model.device().memory.add(*this, options.memory_budget.get());
+  model.add(*this);
 }
 
-ExecutionPool::~ExecutionPool() { model_.device().memory.remove(*this); }
+ExecutionPool::~ExecutionPool() {
+  model_.remove(*this);
+  model_.device().memory.remove(*this);
+}
 
 Execution& ExecutionPool::lease(Variants& graph, CUstream stream, std::optional<unsigned long long> id) {
   const std::lock_guard lock(mutex_);
@@ -164,15 +168,13 @@ void ExecutionPool::collect_redos() {
   for (const Slot& slot : slots_) slot.execution->collect_redos();
 }
 
-bool ExecutionPool::evict_variants() {
-  if (!model_.evict_variants()) return false;
+void ExecutionPool::keep_only_latest_variants() {
   const std::lock_guard lock(mutex_);
   for (const Slot& slot : slots_) {
     Execution& execution = *slot.execution;
     if (execution.mode == Mode::Ordinary && (!execution.is_leased() || execution.lessee == std::this_thread::get_id()))
       execution.discard_other_variants();
   }
-  return true;
 }
 
 void ExecutionPool::note_freed_memory() {

@@ -13,7 +13,7 @@
 namespace kiln {
 
 // An engine's executions: for each graph, as many as have been in flight at once.
-class ExecutionPool final : MemoryHolder {
+class ExecutionPool final : MemoryHolder, VariantHolder {
  public:
   ExecutionPool(CompiledModel& model, const EngineOptions& options, Allocator& allocator, RunCounters& counters);
   ~ExecutionPool();  // waits for the GPU
@@ -38,10 +38,6 @@ class ExecutionPool final : MemoryHolder {
   std::optional<std::string> take_any_fault();
   void collect_redos();  // of the runs that have ended; a lease does so for its own execution
 
-  // The last resort of a run that is short of memory: frees the variants that have not just been used, which takes
-  // compiling to undo. Gives false if there are none.
-  bool evict_variants();
-
   // For memory that a run has freed by itself: it goes from the context's pool to the driver when activations would.
   void note_freed_memory();
   void release_unused(bool wait) override;
@@ -59,6 +55,7 @@ class ExecutionPool final : MemoryHolder {
     std::string message;
   };
   int release_idle() override;
+  void keep_only_latest_variants() override;
   bool has_idled(const Stopwatch& since_use) const;
   void release(const std::function<bool(Slot&)>& wanted, bool only_idle);
   template <typename Wanted>

@@ -123,7 +123,7 @@ VariantPtr Run::likeliest_variant() {
 VariantPtr Run::variant_for(const Assumptions& assumptions, bool exactly) {
   Variants& variants = execution_.variants;
   return with_last_resort([&] { return exactly ? variants.exactly(assumptions) : variants.likeliest(assumptions); },
-                          [&] { return pool_.evict_variants(); });
+                          [&] { return execution_.model.evict_variants(); });
 }
 
 VariantPtr Run::attempt(const VariantPtr& variant) {

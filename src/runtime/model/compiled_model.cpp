@@ -326,7 +326,20 @@ void CompiledModel::tune_waiting_plans() {
 bool CompiledModel::evict_variants() {
   bool has_evicted = false;
   for (Variants* graph : graphs()) has_evicted = graph->evict_all() || has_evicted;
-  return has_evicted;
+  if (!has_evicted) return false;
+  const std::lock_guard lock(users_mutex_);
+  std::ranges::for_each(holders_, &VariantHolder::keep_only_latest_variants);
+  return true;
+}
+
+void CompiledModel::add(VariantHolder& holder) {
+  const std::lock_guard lock(users_mutex_);
+  holders_.push_back(&holder);
+}
+
+void CompiledModel::remove(VariantHolder& holder) {
+  const std::lock_guard lock(users_mutex_);
+  std::erase(holders_, &holder);
 }
 
 }  // namespace kiln

@@ -29,6 +29,15 @@ struct ModelUser {
   std::function<void()> forget_weight_addresses;  // waits for the engine's runs
 };
 
+// Keeps variants alive by replaying them.
+class VariantHolder {
+ public:
+  virtual void keep_only_latest_variants() = 0;
+
+ protected:
+  ~VariantHolder() = default;
+};
+
 // All that has been compiled for one model under one set of options in one context: variants, plans, kernels and
 // weights. Every method may be called from many threads at once.
 class CompiledModel {
@@ -68,7 +77,12 @@ class CompiledModel {
   bool wait_until_idle(int64_t timeout_ms = -1) const { return background_.jobs.wait_until_idle(timeout_ms); }
   [[nodiscard]] std::shared_ptr<void> tune_only_on_request();  // for as long as the result lives
   void tune_waiting_plans();
-  bool evict_variants();  // see Variants::evict_all; the weights must not be moving
+
+  // The last resort of a run that is short of memory, since it takes compiling to undo: frees the variants that no
+  // execution has just used. Gives false if there are none. The weights must not be moving.
+  bool evict_variants();
+  void add(VariantHolder& holder);
+  void remove(VariantHolder& holder);
 
   DeviceRuntime& device() const { return *device_; }
   RunGate& gate() { return options_.has_private_streams ? device_->gate : own_gate_; }
@@ -104,6 +118,7 @@ class CompiledModel {
   std::atomic<int> movers_waiting_ = 0;
   std::mutex users_mutex_;
   std::vector<const ModelUser*> users_;
+  std::vector<VariantHolder*> holders_;
 
   std::unique_ptr<Variants> whole_;
   InterruptibleMutex pieces_mutex_;
