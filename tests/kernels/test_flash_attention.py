@@ -35,6 +35,15 @@ def check_attention(folder, queries, keys, head=64, channels=64, dtype=np.float1
     assert kernels(folder) == ["attention"]
 
 
+@pytest.mark.parametrize(("dtype", "size"), [(np.float16, 2.0**13), (np.float32, 2.0**15), (np.float32, 2.0**40)])
+def test_huge_scores_choose_their_best_key(tmp_path, dtype, size):
+    """Whole multiples of the size keep the scores exact."""
+    shapes = [[1, 2, 64, 64], [1, 2, 150, 64], [1, 2, 150, 64]]
+    feeds = operands(shapes, dtype)
+    feeds |= {name: (feeds[name] * 2).round().clip(-7, 7) * dtype(size) for name in "qk"}
+    check_plan(tmp_path, attention_model(dtype, shapes), feeds, reference=reference, tolerance=TOLERANCE[dtype])
+
+
 @pytest.mark.parametrize(
     "tactic",
     [

@@ -1,5 +1,6 @@
 #include "kernels/loops/online_softmax.hpp"
 
+#include <cmath>
 #include <limits>
 #include <numbers>
 
@@ -55,7 +56,13 @@ OnlineSoftmax::OnlineSoftmax(const Expr& score, int row_tiles) : scale_(plain_sc
 ptx::Value OnlineSoftmax::weight(const ptx::Value& score, const ptx::Value& maximum) const {
   // A mask may be the lowest float, which would overflow if it were scaled first.
   if (!scale_) return ptx::exp2_approximate((score - maximum) * kLog2E);
-  return ptx::exp2_approximate(ptx::fma(score, *scale_ * kLog2E, maximum * (-*scale_ * kLog2E)));
+  // Rounding a huge maximum's product would take its own weight out of range. Such scores are equal or far apart, so a
+  // power of two serves as their scale, and its products are exact.
+  constexpr float kHugeExponent = 0x1p26F;
+  const float usual = *scale_ * kLog2E;
+  const ptx::Value scale =
+      ptx::select(ptx::abs(maximum) < kHugeExponent / usual, usual, std::exp2(std::ceil(std::log2(usual))));
+  return ptx::exp2_approximate(ptx::fma(score, scale, -maximum * scale));
 }
 
 ptx::Value OnlineSoftmax::factor(const ptx::Value& old_maximum, const ptx::Value& maximum) const {
