@@ -1,6 +1,5 @@
 #include "kernels/loops/online_softmax.hpp"
 
-#include <cmath>
 #include <limits>
 #include <numbers>
 
@@ -56,13 +55,30 @@ OnlineSoftmax::OnlineSoftmax(const Expr& score, int row_tiles) : scale_(plain_sc
 ptx::Value OnlineSoftmax::weight(const ptx::Value& score, const ptx::Value& maximum) const {
   // A mask may be the lowest float, which would overflow if it were scaled first.
   if (!scale_) return ptx::exp2_approximate((score - maximum) * kLog2E);
-  // Rounding a huge maximum's product would take its own weight out of range. Such scores are equal or far apart, so a
-  // power of two serves as their scale, and its products are exact.
-  constexpr float kHugeExponent = 0x1p26F;
-  const float usual = *scale_ * kLog2E;
-  const ptx::Value scale =
-      ptx::select(ptx::abs(maximum) < kHugeExponent / usual, usual, std::exp2(std::ceil(std::log2(usual))));
-  return ptx::exp2_approximate(ptx::fma(score, scale, -maximum * scale));
+  return ptx::exp2_approximate(ptx::fma(score, *scale_ * kLog2E, maximum * (-*scale_ * kLog2E)));
+}
+
+// Rounding the product of a huge maximum and the scale would take the weights out of range, so such a one is subtracted
+// from the scores first. Gives what is left to subtract.
+Values OnlineSoftmax::subtract_huge_maxima(const ptx::Accumulators& scores) const {
+  constexpr float kHugeExponent = 0x1p22F;
+  Values maxima;
+  for (const ptx::Variable& maximum : maxima_) maxima.push_back(finite(maximum.get()));
+  if (!scale_) return maxima;
+  std::vector<ptx::Variable> left;
+  ptx::Value is_huge = false;
+  for (const ptx::Value& maximum : maxima) {
+    left.emplace_back(maximum);
+    is_huge = is_huge | (ptx::abs(maximum) > kHugeExponent / (*scale_ * kLog2E));
+  }
+  ptx::if_then(ptx::ballot(is_huge) != 0, [&] {
+    for (int row = 0; row < 2 * scores.row_tiles(); ++row) {
+      for (int column = 0; column < 2 * scores.column_tiles(); ++column)
+        scores.at(row, column).set(scores.at(row, column).get() - maxima[row]);
+      left[row].set(0.0F);
+    }
+  });
+  return ptx::get_all(left);
 }
 
 ptx::Value OnlineSoftmax::factor(const ptx::Value& old_maximum, const ptx::Value& maximum) const {
@@ -87,11 +103,11 @@ OnlineSoftmax::Rescaling OnlineSoftmax::raise_maxima(const ptx::Accumulators& sc
 }
 
 void OnlineSoftmax::exponentiate(const ptx::Accumulators& scores, const Values& factors) {
+  const Values maxima = subtract_huge_maxima(scores);
   for (int row = 0; row < 2 * scores.row_tiles(); ++row) {
     Values weights = row_of(scores, row);
-    const ptx::Value maximum = finite(maxima_[row].get());
     for (int column = 0; column < 2 * scores.column_tiles(); ++column) {
-      weights[column] = weight(weights[column], maximum);
+      weights[column] = weight(weights[column], maxima[row]);
       scores.at(row, column).set(weights[column]);
     }
     sums_[row].set(ptx::fma(sums_[row].get(), factors[row], ptx::fold(weights, sum)));

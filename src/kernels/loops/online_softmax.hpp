@@ -56,6 +56,7 @@ class OnlineSoftmax {
   void merge(const ptx::Accumulators& outputs, std::span<const ptx::Value> state);
   void merge_shares(const ptx::Accumulators& outputs, const ptx::Address& shares, const BlockSlices& warp);
   Rescaling raise_maxima(const ptx::Accumulators& scores);
+  ptx::Values subtract_huge_maxima(const ptx::Accumulators& scores) const;
   void exponentiate(const ptx::Accumulators& scores, const ptx::Values& factors);
   ptx::Value weight(const ptx::Value& score, const ptx::Value& maximum) const;
   ptx::Value factor(const ptx::Value& old_maximum, const ptx::Value& maximum) const;
