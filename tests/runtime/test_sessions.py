@@ -26,7 +26,7 @@ from support import (
     to_device,
 )
 from support.engines import Log, build, context_of, load, small_net
-from support.examples import affine, affine_model, bind
+from support.examples import affine, affine_model, bind, chain_of_ifs
 
 X = {"x": random([2, 3, 8, 8])}
 
@@ -190,15 +190,9 @@ class Outcomes:
     """Sessions of a model with 16 outcomes, each of which has 256 KiB of weights of its own."""
 
     def __init__(self):
-        ifs = " ".join(
-            f"""i{n} = Constant<value_int={n}>()  c{n} = Gather(flags, i{n})
-            w{n + 1} = If(c{n}) <then_branch = a () => (float[] p{n}) {{ p{n} = Neg(w{n}) }},
-                                else_branch = b () => (float[] q{n}) {{ q{n} = Add(w{n}, one) }}>"""
-            for n in range(4)
-        )
         self.model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21]>
             g (bool[4] flags, float[n, 256] x) => (float[n, 1] y) <float one = {{1}}, int64[1] axes = {{1}}> {{
-                {ifs}  product = MatMul(x, w4)  y = ReduceMax(product, axes) }}""")
+                {chain_of_ifs(4, "w")}  product = MatMul(x, w4)  y = ReduceMax(product, axes) }}""")
         self.model.graph.initializer.append(onnx.numpy_helper.from_array(random([256, 256]), "w0"))
         self.oracle = cpu_session(self.model)
 

@@ -27,7 +27,7 @@ from support import (
     random,
     to_device,
 )
-from support.examples import aux_options, bind
+from support.examples import aux_options, bind, chain_of_ifs
 from support.published import with_floats_as
 
 pytestmark = pytest.mark.full
@@ -182,15 +182,9 @@ def test_a_soak_of_16_threads_and_mixed_shapes():
 
 def branches_and_sequences(ifs):
     """Ifs on the rows of x, and then the last of them as a sequence has it."""
-    lines = [
-        f"""i{n} = Constant<value_int={n}>()  c{n} = Gather(flags, i{n})
-        y{n + 1} = If(c{n}) <then_branch = a () => (float[] p{n}) {{ p{n} = Neg(y{n}) }},
-                            else_branch = b () => (float[] q{n}) {{ q{n} = Add(y{n}, one) }}>"""
-        for n in range(ifs)
-    ]
     return onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21]>
         g (bool[{ifs}] flags, float[rows, n] y0) => (float[1, n] y) <float one = {{1}}, int64 last = {{-1}}> {{
-            {" ".join(lines)}  rows = SplitToSequence(y{ifs})  y = SequenceAt(rows, last) }}""")
+            {chain_of_ifs(ifs, "y")}  rows = SplitToSequence(y{ifs})  y = SequenceAt(rows, last) }}""")
 
 
 @linux_only

@@ -9,6 +9,16 @@ from .compare import random
 from .graphs import Graph
 
 
+def chain_of_ifs(count, name):
+    """ONNX text that leads from y0 to y3, for a count of 3 and the name y. Each of `flags` negates it, or else adds `one`."""
+    return " ".join(
+        f"""i{n} = Constant<value_int={n}>()  c{n} = Gather(flags, i{n})
+        {name}{n + 1} = If(c{n}) <then_branch = a () => (float[] p{n}) {{ p{n} = Neg({name}{n}) }},
+                                  else_branch = b () => (float[] q{n}) {{ q{n} = Add({name}{n}, one) }}>"""
+        for n in range(count)
+    )
+
+
 def affine_model(width=8):
     g = Graph()
     x = g.input("x", np.float32, ["rows", width])
