@@ -10,7 +10,7 @@ from .graphs import Graph
 
 
 def chain_of_ifs(count, name):
-    """ONNX text that leads from y0 to y3, for a count of 3 and the name y. Each of `flags` negates it, or else adds `one`."""
+    """ONNX text from y0 to y3, for 3 and the name y. Each of `flags` negates the value, or else adds `one`."""
     return " ".join(
         f"""i{n} = Constant<value_int={n}>()  c{n} = Gather(flags, i{n})
         {name}{n + 1} = If(c{n}) <then_branch = a () => (float[] p{n}) {{ p{n} = Neg({name}{n}) }},
