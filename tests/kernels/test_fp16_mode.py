@@ -186,6 +186,40 @@ def test_a_mel_spectrogram_of_sixteen_bit_samples(fusion, magnitudes):
     check_in_fp16(g, mel, random([1, 1, 1024], low=-32768, high=32768).round(), fusion)
 
 
+def length(g, y):
+    return g.Sqrt(g.ReduceSum(g.Mul(y, y), [-1]))
+
+
+POLES = {
+    "logarithm": lambda g, y: g.Log(length(g, y)),
+    "unit vector": lambda g, y: g.Div(y, length(g, y)),
+    "reciprocal": lambda g, y: g.Mul(g.Reciprocal(length(g, y)), 1e-9),
+    "negative power": lambda g, y: g.Pow(g.ReduceMax(g.Abs(y), [-1]), -0.1),
+    "bias of zeros": lambda g, y: g.Log(length(g, g.Add(y, np.zeros(32, np.float32)))),
+    "tiny epsilon": lambda g, y: g.Log(g.Add(g.Mul(g.Relu(y), 0.0), 1e-12)),
+    "tail of an exponential": lambda g, y: g.Log(g.Softplus(g.Sub(y, 30.0))),
+}
+
+
+@fused_and_not
+@pytest.mark.parametrize("pole", POLES)
+def test_what_a_logarithm_or_a_divisor_is_made_from_does_not_vanish(fusion, pole):
+    g = Graph()
+    y = dense(g, g.Relu(dense(g, g.input("x", np.float32, [20, 32]))), seed=1)
+    check_in_fp16(g, POLES[pole](g, y), random([20, 32], scale=1e-9), fusion)
+
+
+@pytest.mark.parametrize("guard", ["bias", "epsilon", "floor"])
+def test_products_before_a_bias_or_an_epsilon_are_still_fp16(tmp_path, guard):
+    g = Graph()
+    y = dense(g, g.input("x", np.float32, [20, 32]))
+    size = length(g, g.Add(y, random([32])) if guard == "bias" else y)
+    divisor = {"bias": lambda: size, "epsilon": lambda: g.Add(size, 1e-6), "floor": lambda: g.Clip(size, 1e-12)}[guard]
+    session = kiln_session(g.model(g.Div(y, divisor())), kiln_precision="fp16", kiln_dump_dir=str(tmp_path))
+    assert np.isfinite(session.run(None, {"x": random([20, 32], scale=1e-9)})[0]).all()
+    assert any(".f16.f16" in path.read_text() for path in tmp_path.glob("*.ptx"))
+
+
 def test_a_size_that_is_read_back():
     g = Graph()
     x = g.input("x", np.float32, [20, 32])
