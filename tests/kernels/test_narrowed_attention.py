@@ -125,6 +125,24 @@ def test_a_channel_that_underflows_is_not_taken_for_zeros(tmp_path, form, channe
     assert runner.check(feeds)
 
 
+def test_one_small_result_keeps_its_digits(tmp_path, form):
+    """Under a causal mask, the first queries see only the values that are small."""
+    runner = Runner(tmp_path, form)
+    for power in range(-36, -11, 3):
+        feeds = runner.operands() | {"bias": np.where(np.tri(70, 90), 0, -1e9)}
+        feeds["v"][:, :4, 5] *= 2.0**power
+        runner.check(feeds)
+
+
+def test_weights_that_all_underflow_in_one_direction(tmp_path, form):
+    """Nearly all the weight goes to a key whose values are zeros."""
+    runner = Runner(tmp_path, form, keys=2048)
+    feeds = runner.operands()
+    for power in range(-33, -14, 3):
+        bias = np.where(np.arange(2048) > 0, np.log(1.49 * 2.0**power), 0) * np.ones([70, 1])
+        runner.check(feeds | {"q": feeds["q"] * 0, "v": (feeds["v"] * 0 + 1) * (bias[0, :, None] < 0), "bias": bias})
+
+
 def test_a_block_whose_keys_are_all_masked_reads_none(tmp_path, form):
     shapes = {"q": [2, 128, 32], "k": [2, 64, 32], "v": [2, 64, 32], "bias": [128, 64]}
     q, k, v, bias = (random(shape, seed=seed) for seed, shape in enumerate(shapes.values()))

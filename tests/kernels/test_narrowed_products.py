@@ -174,14 +174,29 @@ def test_columns_whose_terms_cancel_are_redone(tmp_path, case, tactic):
     assert Runner(tmp_path, case, tactic, weights[:1] * np.where(turns // 64 % 2, -1, 1) * (turns < 256)).check(x + 100)
 
 
-@each_kernel(Product)
-@pytest.mark.parametrize("size", [0.49, 1.49, 9.49])
-def test_terms_that_all_underflow_alike_stay_within_the_bound_of_the_peaks(tmp_path, case, tactic, size):
-    x, weights = np.full(case.shapes[0], size * 2.0**-26, np.float32), np.ones(case.shapes[1])
-    x[:, 0], weights[0] = 1, 2.0**-12
-    (result,) = Runner(tmp_path, case, tactic, weights).session.run(None, {"x": x})
-    exact = x @ weights
-    assert (abs(result - exact) <= BOUND * exact + len(weights) * 2.0**-26).all()
+class LongRows(Product):
+    shapes = ([20, 4096], [4096, 24])
+
+
+@each_kernel(Product, LongRows, Convolution)
+@pytest.mark.parametrize("side", [0, 1], ids=["rows", "weights"])
+def test_terms_that_all_underflow_in_one_direction(tmp_path, case, tactic, side):
+    """The peak of one operand meets almost nothing, and its other elements are alike and ever smaller."""
+    others = np.arange(case.shapes[0][1]) > 0
+    for power in range(-36, -11, 3):
+        factors = {side: np.where(others, 1.49 * 2.0**power, 1), 1 - side: np.where(others, 1, 2.0**-40)}
+        x, weights = (np.ones(shape) * along_depth(case, n, factors[n]) for n, shape in enumerate(case.shapes))
+        if side == 1 or power == -36:
+            runner = Runner(tmp_path / str(power), case, tactic, weights)
+        runner.check(x)
+
+
+@each_kernel(Product, Convolution)
+def test_dead_channels_are_no_reason_to_redo(tmp_path, case, tactic):
+    x, weights = operands(case)
+    factors = np.where(np.arange(x.shape[1]) % 3, 1, 2.0 ** random([x.shape[1]], np.int32, low=-60, high=-20))
+    runner = Runner(tmp_path, case, tactic, weights * along_depth(case, 1, factors))
+    assert not runner.check(x * along_depth(case, 0, factors[::-1]))
 
 
 def test_a_gated_mlp_and_a_norm_fuse_with_it(tmp_path):

@@ -103,7 +103,7 @@ Resources resources_of(const FlashTiling& tiling, const SoftmaxCost& softmax, co
     Work work = work_of_copies(tile.rows(), tile.chunks_per_row() * kChunkBytes);
     if (!bytes.is_multiple_of(kChunkBytes)) work.instructions *= 4;
     const bool is_narrowed = &tile == &tiling.query ? tiling.is_narrowed() : tiling.narrows_keys();
-    return is_narrowed ? narrowed(work, &tile == &tiling.value ? Nonzero::Elements : Nonzero::Chunks) : work;
+    return is_narrowed ? narrowed(work, &tile == &tiling.value ? Underflow::Measured : Underflow::KeepsBit) : work;
   };
   const Work queries = work_of_fragments(warps * tiling.head_steps() * tiling.row_tiles * ptx::kMmaRows, type);
 
@@ -189,9 +189,9 @@ class KeyPass {
     ring_.await();
     if (tiling_.holds_queries()) hold_queries();
     attend(fill);
-    const auto [key_peak, value_peak, inverse_scale] =
+    const auto [key_peak, value_peak, value_loss, inverse_scale] =
         narrowed.magnitudes(frame_, place_.batch, turns_.first, turns_.end);
-    return narrowing(ptx::max(query_peak.get(), key_peak), value_peak, inverse_scale);
+    return narrowing(ptx::max(query_peak.get(), key_peak), value_peak, value_loss, inverse_scale);
   }
 
   // The next keys are on their way during the first product, and the next values during the second.
@@ -199,14 +199,14 @@ class KeyPass {
     const ptx::Variable operand_peak(0.0F);
     const ptx::Variable value_peak(0.0F);
     NarrowingCopies operands(operand_peak);
-    NarrowingCopies values(value_peak, Nonzero::Elements);
+    NarrowingCopies values(value_peak, Underflow::Measured);
     // Where a mask hides all keys, the first lies beyond the last.
     const ptx::Value has_keys = tiling_.skips ? turns_.first < turns_.end : ptx::Value(true);
     queries_.copy(operands, query_tile_, place_.first_row, true);
     keys_.copy(operands, ring_.stage(0), turns_.first, has_keys);
     operands.store();
     values_.copy(values, values_in(ring_.stage(0)), turns_.first, has_keys);
-    values.fit_scale(block_maximum(frame_, values_in(ring_.stage(0)), values.loaded_peak()));
+    values.fit_scale(block_maximum(frame_, values_in(ring_.stage(0)), values.loaded_peak()), kValuePeak);
     ptx::sync_block();
     values.store();
     ptx::sync_block();
@@ -225,7 +225,7 @@ class KeyPass {
       values.store();
       ptx::sync_block();
     });
-    return narrowing(operand_peak.get(), value_peak.get(), values.inverse_scale());
+    return narrowing(operand_peak.get(), value_peak.get(), values.loss(), values.inverse_scale());
   }
 
  private:
@@ -236,10 +236,11 @@ class KeyPass {
 
   // After the last tile, from each thread's own peaks.
   FlashLoop::Narrowing narrowing(const ptx::Value& operand_peak, const ptx::Value& value_peak,
-                                 const ptx::Value& inverse_scale) {
+                                 const ptx::Value& value_loss, const ptx::Value& inverse_scale) {
     ptx::sync_block();
     return {operand_peak > static_cast<float>(largest_narrowed_element(tiling_.attention)),
-            block_maximum(frame_, query_tile_, value_peak), inverse_scale};
+            block_maximum(frame_, query_tile_, value_peak),
+            block_total(frame_, query_tile_ + 4 * tiling_.warps(), value_loss), inverse_scale};
   }
 
   bool is_one_turn() const { return tiling_.attention.keys.range().max <= tiling_.keys(); }

@@ -8,6 +8,7 @@
 #include "graph/access.hpp"
 #include "graph/score.hpp"
 #include "kernels/expressions/expression_cost.hpp"
+#include "kernels/sources/narrowing_copies.hpp"
 #include "ptx/threads.hpp"
 
 namespace kiln {
@@ -102,6 +103,10 @@ FlashLoop::FlashLoop(Frame& frame, const Queries& queries, Sums sums)
                    queries.column_parts),
       softmax_(attention_.score, queries.row_tiles),
       summation_(outputs_, sums, attention_.operand_type, true) {
+  if (narrows(attention_.operand_type, sums)) {
+    summation_.keep_last_slice();
+    softmax_.lift_weights();
+  }
   const ptx::Value first_row = index(queries.block_first);
   const ptx::Value last_row = first_row + (queries.block_count - 1);
   widest_ = {bound_of(attention_.first_key, first_row), bound_of(attention_.end_key, last_row)};
@@ -290,21 +295,23 @@ void FlashLoop::check_sums(const ptx::Body& redo) {
   });
 }
 
-// A weight that underflows is off by up to 2^-25, and its term by that times the value. Such errors add up with the
-// root of the keys. Those of values may all have one direction, and then add up as the weights do.
+// What the values have lost is known, so each result is held to that. Weights are too many to measure, and all may have
+// lost the most: no single result could be held to that without often failing by chance, so rows and columns are.
 void FlashLoop::check_sums(const Narrowing& narrowing, const ptx::Body& redo) {
-  constexpr float kLeastFittedPeak = 4;
   const ptx::Value keys = ptx::convert(ptx::max(end_key() - first_key(), 1), ptx::Type::F32);
-  const ptx::Value for_weights =
-      ptx::sqrt(keys, ptx::Accuracy::Half) * ptx::max(narrowing.value_peak, kLeastFittedPeak) * 0x1p-18F;
-  const ptx::Value one = ptx::Value::real(ptx::Type::F32, 1);
-  Values factors;
-  for (int row = 0; row < 2 * queries_.row_tiles; ++row)
-    factors.push_back(ptx::divide(one, ptx::max(for_weights, softmax_.total(row) * 0x1p-16F), ptx::Accuracy::Half));
+  const ptx::Value for_weights = keys * ptx::max(narrowing.value_peak, 1.0F) * (kMostUnderflow / kUnderflowShare);
+  Values for_values;
+  for (int row = 0; row < 2 * queries_.row_tiles; ++row) {
+    for_values.push_back(
+        ptx::min(narrowing.value_loss * OnlineSoftmax::kLargestWeight, softmax_.total(row) * kMostUnderflow) *
+        (1 / kUnderflowShare));
+  }
+  const ptx::Value has_underflowed = summation_.has_small_line(for_weights) |
+                                     summation_.has_result_below(for_values, Values(2 * outputs_.column_tiles(), 0.0F));
   const ptx::Variable unscaling(narrowing.inverse_scale);
   tile_type_ = DType::F32;
-  summation_.redo_if(frame_, narrowing.has_spoilt_scores | summation_.has_small_line(one, factors), [&] {
-    unscaling.set(one);
+  summation_.redo_if(frame_, narrowing.has_spoilt_scores | has_underflowed, [&] {
+    unscaling.set(1.0F);
     softmax_.clear(outputs_);
     redo();
   });

@@ -64,6 +64,7 @@ class FlashLoop {
   struct Narrowing {
     ptx::Value has_spoilt_scores;  // in any thread
     ptx::Value value_peak;         // of the block, as scaled
+    ptx::Value value_loss;         // likewise
     ptx::Value inverse_scale;
   };
   void check_sums(const Narrowing& narrowing, const ptx::Body& redo);

@@ -1,35 +1,58 @@
 #include "kernels/loops/narrowed_summation.hpp"
 
-#include <cmath>
+#include <algorithm>
+#include <bit>
+#include <limits>
 
 #include "kernels/sinks/epilogue.hpp"
 #include "ptx/threads.hpp"
 
 namespace kiln {
+namespace {
+
+// A longer row can lose more to underflow, and a block that has seen only one tile needs room for outliers.
+float fitted_peak_of(const Product& product) {
+  if (product.left.inverse_scales) return kRowPeak;
+  return std::min(static_cast<float>(std::bit_floor(static_cast<unsigned>(product.depth.constant()))), kRowPeak) / 2;
+}
+
+}  // namespace
 
 NarrowedSummation::NarrowedSummation(Frame& frame, std::span<const Product> products, const ptx::Accumulators& sums)
-    : frame_(frame), products_(products), sums_(sums), summation_(sums, Sums::Promoted, DType::F16) {
+    : frame_(frame),
+      products_(products),
+      sums_(sums),
+      summation_(sums, Sums::Promoted, DType::F16),
+      fitted_peak_(fitted_peak_of(products[0])) {
   summation_.keep_last_slice();
+  summation_.ignore_zero_columns();
 }
 
 void NarrowedSummation::start(const ptx::Address& scratch) {
-  left_.fit_scale(block_maximum(frame_, scratch, left_.loaded_peak()));
+  left_.fit_scale(block_maximum(frame_, scratch, left_.loaded_peak()), fitted_peak_);
   left_.store();
 }
 
 void NarrowedSummation::end(const ptx::Address& scratch) { peak_.set(block_maximum(frame_, scratch, peak_.get())); }
 
-// An element that underflows is off by up to 2^-25, and its term by that times the other operand. Such errors add up
-// with the root of the depth, and a result must be far above them.
+// At worst all errors have one direction. Each element of a row may lose the most, and one of every eight twice that
+// for the bit that it keeps. So may each step's sum, which is of eight terms or more.
+ptx::Value NarrowedSummation::has_underflowed(const Place& place) {
+  const auto depth = static_cast<float>(products_[0].depth.constant());
+  const float of_row = kMostUnderflow * (depth * 9 / 8 * kWeightPeak + depth / 8) / kUnderflowShare;
+  ptx::Values of_columns = column_records(place, &Product::Operand::losses, -std::numeric_limits<float>::infinity());
+  for (ptx::Value& limit : of_columns) limit = limit * (peak_.get() * (1 / kUnderflowShare));
+  return summation_.has_result_below(ptx::Values(2 * sums_.row_tiles(), of_row), of_columns);
+}
+
 void NarrowedSummation::finish(const Place& place, const ptx::Body& redo) {
-  const ptx::Value least = peak_.get() * (0x1p-18F * std::sqrt(static_cast<float>(products_[0].depth.constant())));
   const ptx::Variable is_scaled(true);
-  summation_.redo_if(frame_, summation_.has_result_below(least, column_scales(place)), [&] {
+  summation_.redo_if(frame_, has_underflowed(place), [&] {
     is_scaled.set(false);
     redo();
   });
   ptx::if_then(is_scaled.get(), [&] {
-    const ptx::Values of_columns = column_scales(place);
+    const ptx::Values of_columns = column_records(place, &Product::Operand::inverse_scales, 0);
     for (int row = 0; row < 2 * sums_.row_tiles(); ++row) {
       const ptx::Value of_row = row_scale(place, row);
       for (int column = 0; column < std::ssize(of_columns); ++column)
@@ -38,32 +61,36 @@ void NarrowedSummation::finish(const Place& place, const ptx::Body& redo) {
   });
 }
 
-// Zero beyond the last.
-ptx::Value NarrowedSummation::load_scale(const Product::Operand& operand, const Dim& count, const ptx::Value& batch,
-                                         const ptx::Value& first, const ptx::Value& further) {
+ptx::Value NarrowedSummation::load_record(BufferId records, const Dim& count, const ptx::Value& batch,
+                                          const ptx::Value& first, const ptx::Value& further, float beyond) {
   const auto index = [&](const ptx::Value& value) { return ptx::convert(value, frame_.index_type()); };
   const ptx::Value number = index(first) + index(further);
-  const ptx::Address scales = frame_.reads(operand.inverse_scales.value());
-  return ptx::load(scales.element(index(batch) * frame_.size(count) + number, size_of(DType::F32)), DType::F32,
-                   number < frame_.size(count));
+  const ptx::Value exists = number < frame_.size(count);
+  const ptx::Address record =
+      frame_.reads(records).element(index(batch) * frame_.size(count) + number, size_of(DType::F32));
+  const ptx::Value loaded = ptx::load(record, DType::F32, exists);
+  return beyond == 0 ? loaded : ptx::select(exists, loaded, beyond);
 }
 
 ptx::Value NarrowedSummation::row_scale(const Place& place, int own_row) {
   const Product& product = products_[0];
   if (!product.left.inverse_scales) return left_.inverse_scale();
-  return load_scale(product.left, product.rows, place.batch, place.row, ptx::Accumulators::row_of(own_row));
+  return load_record(*product.left.inverse_scales, product.rows, place.batch, place.row,
+                     ptx::Accumulators::row_of(own_row), 0);
 }
 
-ptx::Values NarrowedSummation::column_scales(const Place& place) {
+ptx::Values NarrowedSummation::column_records(const Place& place, std::optional<BufferId> Product::Operand::* records,
+                                              float beyond) {
   const ptx::Value first = column_of_tile_row(ptx::Accumulators::first_column(), place.run);
-  ptx::Values scales;
+  ptx::Values loaded;
   for (const Product& product : products_) {
     for (int own = 0; own < 2 * sums_.column_tiles() / std::ssize(products_); ++own) {
       const ptx::Value further = first + column_of_tile_row(ptx::Accumulators::further_column(own), place.run);
-      scales.push_back(load_scale(product.right, product.columns, place.batch, place.column, further));
+      loaded.push_back(
+          load_record((product.right.*records).value(), product.columns, place.batch, place.column, further, beyond));
     }
   }
-  return scales;
+  return loaded;
 }
 
 Work NarrowedSummation::work_to_finish(int row_tiles, int column_tiles, int warps) {

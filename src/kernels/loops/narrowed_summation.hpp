@@ -37,17 +37,18 @@ class NarrowedSummation {
   static Work work_to_finish(int row_tiles, int column_tiles, int warps);
 
  private:
-  // These give what undoes the scaling.
-  ptx::Value load_scale(const Product::Operand& operand, const Dim& count, const ptx::Value& batch,
-                        const ptx::Value& first, const ptx::Value& further);
+  ptx::Value load_record(BufferId records, const Dim& count, const ptx::Value& batch, const ptx::Value& first,
+                         const ptx::Value& further, float beyond);
   ptx::Value row_scale(const Place& place, int own_row);
-  ptx::Values column_scales(const Place& place);
+  ptx::Values column_records(const Place& place, std::optional<BufferId> Product::Operand::* records, float beyond);
+  ptx::Value has_underflowed(const Place& place);
 
   Frame& frame_;
   std::span<const Product> products_;
   const ptx::Accumulators& sums_;
   Summation summation_;
-  ptx::Variable peak_{kNarrowedPeak};  // of either operand, as scaled
+  float fitted_peak_;
+  ptx::Variable peak_{fitted_peak_};  // of the left operand, as scaled
   NarrowingCopies left_{peak_};
 };
 

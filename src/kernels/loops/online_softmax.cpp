@@ -87,14 +87,15 @@ ptx::Value OnlineSoftmax::factor(const ptx::Value& old_maximum, const ptx::Value
 
 // Any number near the maximum serves as well, as long as no weight leaves the range of 16 bits.
 OnlineSoftmax::Rescaling OnlineSoftmax::raise_maxima(const ptx::Accumulators& scores) {
-  constexpr float kLargestExponent = 6;
+  const float exponent_of_score = scale_.value_or(1) * kLog2E;
   Values factors;
   ptx::Value has_grown = false;
   for (int row = 0; row < 2 * scores.row_tiles(); ++row) {
     const ptx::Value before = maxima_[row].get();
     const ptx::Value largest = ptx::reduce_lanes(ptx::fold(row_of(scores, row), larger), larger, 1, kLanesPerRow);
-    const ptx::Value grows = largest - before > kLargestExponent / (scale_.value_or(1) * kLog2E);
-    const ptx::Value maximum = ptx::select(grows, largest, before);
+    const ptx::Value grows = largest - before > kLargestExponent / exponent_of_score;
+    const ptx::Value raised = least_exponent_ == 0 ? largest : largest - least_exponent_ / exponent_of_score;
+    const ptx::Value maximum = ptx::select(grows, raised, before);
     maxima_[row].set(maximum);
     factors.push_back(factor(before, maximum));
     has_grown = has_grown | grows;

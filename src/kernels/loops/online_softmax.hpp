@@ -14,7 +14,14 @@ std::optional<float> plain_scale(const Expr& score);
 // outputs so far when a row's maximum has grown by much, which soon becomes rare.
 class OnlineSoftmax {
  public:
+  static constexpr int kLargestExponent = 6;
+  static constexpr float kLargestWeight = 1 << kLargestExponent;
+
   OnlineSoftmax(const Expr& score, int row_tiles);
+
+  // Makes a row's largest weight at least 16 rather than 1, so that F16 holds smaller ones. Rescaling is less rare
+  // then.
+  void lift_weights() { least_exponent_ = 4; }
 
   // If the score is only a factor times the product, the product may stand for it.
   bool takes_products() const { return scale_.has_value(); }
@@ -62,6 +69,7 @@ class OnlineSoftmax {
   ptx::Value factor(const ptx::Value& old_maximum, const ptx::Value& maximum) const;
 
   std::optional<float> scale_;  // it joins the exponent's factor
+  float least_exponent_ = 0;
   std::vector<ptx::Variable> maxima_;
   std::vector<ptx::Variable> sums_;  // of the lane's own columns
 };

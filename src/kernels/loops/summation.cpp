@@ -83,10 +83,7 @@ void Summation::note_operands(std::span<const ptx::Value> left, std::span<const 
     column_bits_[tile].set(column_bits_[tile].get() | right[2 * tile] | right[2 * tile + 1]);
 }
 
-void Summation::keep_last_slice() {
-  add_zeros(last_slice_, 2 * sums_.row_tiles() * sums_.column_tiles());
-  column_bits_.clear();
-}
+void Summation::keep_last_slice() { add_zeros(last_slice_, 2 * sums_.row_tiles() * sums_.column_tiles()); }
 
 void Summation::add_slice(Values slice) {
   slice_ = std::move(slice);
@@ -135,11 +132,8 @@ ptx::Value Summation::slice_peak(int column) const {
   return ptx::unpack(Values{slice_peaks_[column / 2].get()}, DType::F16, 2)[column % 2];
 }
 
-ptx::Value Summation::has_small_line(const ptx::Value& least, const Values& row_factors) const {
-  const auto size_at = [&](int row, int column) {
-    const ptx::Value size = ptx::abs(sums_.at(row, column).get());
-    return row_factors.empty() ? size : size * row_factors[row];
-  };
+ptx::Value Summation::has_small_line(const ptx::Value& least) const {
+  const auto size_at = [&](int row, int column) { return ptx::abs(sums_.at(row, column).get()); };
   const ptx::Value lane = ptx::lane_index();
   ptx::Value has_small_row = false;
   ptx::Value has_left = false;
@@ -161,18 +155,17 @@ ptx::Value Summation::has_small_line(const ptx::Value& least, const Values& row_
   return (has_small_row & (ptx::ballot(has_right) != 0)) | (has_small_column & (ptx::ballot(has_left) != 0));
 }
 
-ptx::Value Summation::has_result_below(const ptx::Value& least, const Values& column_scales) const {
+ptx::Value Summation::has_result_below(const Values& row_limits, const Values& column_limits) const {
   const Values last = ptx::unpack(ptx::get_all(last_slice_), DType::F16, static_cast<int>(sums_.all().size()));
-  Values excuses;  // a line of zeros has exact results
-  for (const ptx::Value& scale : column_scales) excuses.push_back(ptx::select(scale == 0.0F, kInfinity, 0.0F));
   ptx::Value is_below = false;
   for (int row = 0; row < 2 * sums_.row_tiles(); ++row) {
-    Values sizes;
+    Values margins;
     for (int column = 0; column < 2 * sums_.column_tiles(); ++column) {
       const ptx::Variable& sum = sums_.at(row, column);
-      sizes.push_back(ptx::abs(sum.get()) + ptx::abs(last[&sum - sums_.all().data()]) + excuses[column]);
+      margins.push_back(ptx::max(ptx::abs(sum.get()), ptx::abs(last[&sum - sums_.all().data()])) -
+                        column_limits[column]);
     }
-    is_below = is_below | (is_row_loaded(row) & (ptx::fold(sizes, ptx::min) < least));
+    is_below = is_below | (is_row_loaded(row) & (ptx::fold(margins, ptx::min) < row_limits[row]));
   }
   return is_below;
 }

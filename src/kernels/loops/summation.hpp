@@ -30,10 +30,13 @@ class Summation {
 
   // For operands that were narrowed, whose results must all keep their digits. Called before the first step.
   void keep_last_slice();
-  // A result that is small by chance rarely has a small last slice too. The scale of a column of zeros is zero.
-  ptx::Value has_result_below(const ptx::Value& least, const ptx::Values& column_scales) const;
-  // Whether all the warp's sums of a row or of a column are below `least`, after multiplying each row by its factor.
-  ptx::Value has_small_line(const ptx::Value& least, const ptx::Values& row_factors = {}) const;
+  // Likewise, by a caller that knows the columns of zeros some other way.
+  void ignore_zero_columns() { column_bits_.clear(); }
+  // Whether the magnitudes of a result's terms may add up to less than the limits of its row and its column together.
+  // The result and its last slice each show that they do not, and both are rarely small by chance.
+  ptx::Value has_result_below(const ptx::Values& row_limits, const ptx::Values& column_limits) const;
+  // Whether all the warp's sums of a row or of a column are below `least`.
+  ptx::Value has_small_line(const ptx::Value& least) const;
   // As `finish`, given the thread's verdict on underflow.
   void redo_if(Frame& frame, const ptx::Value& has_underflowed, const ptx::Body& redo);
 

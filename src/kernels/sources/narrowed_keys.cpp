@@ -15,7 +15,7 @@ constexpr int kWarps = 8;
 constexpr int kWordBytes = 4;
 
 // A tile's record of its magnitudes, in F32.
-enum Field : uint8_t { KeyPeak, ValuePeak, InverseScale, FieldCount };
+enum Field : uint8_t { KeyPeak, ValuePeak, ValueLoss, InverseScale, FieldCount };
 
 ptx::Address field_at(const ptx::Address& records, const ptx::Value& tile, Field field) {
   return records.element(tile, FieldCount * kWordBytes) + field * kWordBytes;
@@ -47,10 +47,10 @@ NarrowedKeys::NarrowedKeys(StepContext& context, const ptx::SharedTile& keys, co
   const ptx::Variable key_peak(0.0F);
   const ptx::Variable value_peak(0.0F);
   NarrowingCopies key_copies(key_peak);
-  NarrowingCopies value_copies(value_peak, Nonzero::Elements);
+  NarrowingCopies value_copies(value_peak, Underflow::Measured);
   NarrowingCopies first_values(value_peak);  // never stored
   value_loader.copy(first_values, stage, 0, true);
-  value_copies.fit_scale(of_block(first_values.loaded_peak()));
+  value_copies.fit_scale(of_block(first_values.loaded_peak()), kValuePeak);
   ViewLoader(frame, attention.key, {kKeyAxis, kHeadAxis}, keys, place[0]).copy(key_copies, stage, first_key, true);
   value_loader.copy(value_copies, stage + keys.bytes(), first_key, true);
   key_copies.store();
@@ -61,6 +61,7 @@ NarrowedKeys::NarrowedKeys(StepContext& context, const ptx::SharedTile& keys, co
   };
   record(KeyPeak, of_block(key_peak.get()));
   record(ValuePeak, of_block(value_peak.get()));
+  record(ValueLoss, block_total(frame, frame.allocate(kScratchBytes), value_copies.loss()));
   record(InverseScale, value_copies.inverse_scale());
   frame.finish("narrow_keys", {product(grid), 1, 1});
 }
@@ -89,24 +90,26 @@ NarrowedKeys::Magnitudes NarrowedKeys::magnitudes(Frame& frame, const ptx::Value
   const ptx::Value inverse_scale = load(0, InverseScale);
   const ptx::Variable key_peak(0.0F);
   const ptx::Variable value_peak(0.0F);
+  const ptx::Variable value_loss(0.0F);
   ptx::for_range(first_key / tile_keys_ + ptx::thread_index(), (end_key + (tile_keys_ - 1)) / tile_keys_,
                  frame.threads(), [&](const ptx::Value& tile) {
                    key_peak.set(ptx::max(key_peak.get(), load(tile, KeyPeak)));
                    value_peak.set(ptx::max(value_peak.get(), load(tile, ValuePeak)));
+                   value_loss.set(value_loss.get() + load(tile, ValueLoss));
                  });
-  return {key_peak.get(), value_peak.get(), inverse_scale};
+  return {key_peak.get(), value_peak.get(), value_loss.get(), inverse_scale};
 }
 
 void NarrowedKeys::count(const StepContext& context, const ptx::SharedTile& keys, const ptx::SharedTile& values,
                          Resources& resources) {
   constexpr double kInstructionsOfWarp = 90;
   const Dim tiles = context.group().extents[kBatchAxis] * ceil_div(attention_of(context).keys, keys.rows());
-  const auto copies = [](const ptx::SharedTile& tile, Nonzero kept) {
-    return narrowed(work_of_copies(tile.rows(), tile.chunks_per_row() * kChunkBytes), kept);
+  const auto copies = [](const ptx::SharedTile& tile, Underflow underflow) {
+    return narrowed(work_of_copies(tile.rows(), tile.chunks_per_row() * kChunkBytes), underflow);
   };
   const double stage_bytes = keys.bytes() + values.bytes();
-  const Work of_tile = copies(keys, Nonzero::Chunks) + copies(values, Nonzero::Elements) +
-                       copies(values, Nonzero::Chunks) +
+  const Work of_tile = copies(keys, Underflow::KeepsBit) + copies(values, Underflow::Measured) +
+                       copies(values, Underflow::KeepsBit) +
                        Work{.instructions = kWarps * kInstructionsOfWarp,
                             .global_bytes = stage_bytes,
                             .global_lines = stage_bytes / kLineBytes};

@@ -21,6 +21,7 @@ class NarrowedKeys {
   struct Magnitudes {
     ptx::Value key_peak;    // of the thread's share of the tiles
     ptx::Value value_peak;  // likewise, as scaled
+    ptx::Value value_loss;  // likewise
     ptx::Value inverse_scale;
   };
   // Of the tiles that have any of these keys.

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cmath>
+#include <limits>
 
 #include "base/integer.hpp"
 #include "graph/access.hpp"
@@ -32,10 +33,10 @@ Product::Operand narrow(StepContext& context, const Product& product, const Prod
   const Dim& count = context.group().extents[row_axis];
   const Dim rows = product.batch * count;
   const BufferId elements = context.add_scratch(rows * product.depth * size_of(DType::F16));
-  const BufferId inverse_scales = context.add_scratch(rows * size_of(DType::F32));
+  const bool is_weights = row_axis == kColumnAxis;
   const RowTeam team(product.depth);
 
-  Frame frame(context, {.threads = team.threads() * team.rows_in_block(), .shared_bytes = team.warps * 4});
+  Frame frame(context, {.threads = team.threads() * team.rows_in_block(), .shared_bytes = 2 * team.warps * 4});
   const auto index = [&](const ptx::Value& value) { return ptx::convert(value, frame.index_type()); };
   const ptx::Value number = index(ptx::block_index()) * team.rows_in_block() + index(ptx::warp_index() / team.warps);
   const ptx::Value exists = number < frame.size(rows);
@@ -46,23 +47,33 @@ Product::Operand narrow(StepContext& context, const Product& product, const Prod
   const ptx::Address to = frame.writes(elements).element(number, team.chunks * kChunkBytes);
 
   Frame::wait_for_previous_kernel();
-  NarrowingCopies copies{ptx::Variable(0.0F)};
+  NarrowingCopies copies(ptx::Variable(0.0F), is_weights ? Underflow::Measured : Underflow::KeepsBit);
   const ptx::Value thread = ptx::thread_index() % team.threads();
   for (int first = 0; first < team.chunks; first += team.threads()) {
     copies.copy(to.element(thread, kChunkBytes) + first * kChunkBytes,
                 from.element(thread, copies.source_bytes()) + first * copies.source_bytes(),
                 exists & (thread < team.chunks - first), true, false, kChunkBytes);
   }
+  const ptx::Address scratch = frame.allocate(2 * team.warps * 4);
   const ptx::Value peak = team.warps == 1 ? ptx::reduce_lanes(copies.loaded_peak(), ptx::max)
-                                          : block_maximum(frame, frame.allocate(team.warps * 4), copies.loaded_peak());
-  copies.fit_scale(peak);
+                                          : block_maximum(frame, scratch, copies.loaded_peak());
+  copies.fit_scale(peak, is_weights ? kWeightPeak : kRowPeak);
   copies.store();
-  ptx::store(frame.writes(inverse_scales).element(number, size_of(DType::F32)), DType::F32,
-             ptx::select(peak == 0.0F, 0.0F, copies.inverse_scale()), exists & (thread == 0));
-  frame.finish("narrow_rows", {ceil_div(rows, team.rows_in_block()), 1, 1});
-
+  const auto record = [&](const ptx::Value& of_row) {
+    const BufferId records = context.add_scratch(rows * size_of(DType::F32));
+    ptx::store(frame.writes(records).element(number, size_of(DType::F32)), DType::F32, of_row, exists & (thread == 0));
+    return records;
+  };
   const Index axes = axes_of(context.group().extents);
-  return {elements, (axes[kBatchAxis] * count + axes[row_axis]) * product.depth, inverse_scales};
+  Product::Operand copy{elements, (axes[kBatchAxis] * count + axes[row_axis]) * product.depth,
+                        record(copies.inverse_scale())};
+  if (is_weights) {
+    const ptx::Value loss = team.warps == 1 ? ptx::reduce_lanes(copies.loss(), std::plus<>())
+                                            : block_total(frame, scratch + team.warps * 4, copies.loss());
+    copy.losses = record(ptx::select(peak == 0.0F, -std::numeric_limits<float>::infinity(), loss));
+  }
+  frame.finish("narrow_rows", {ceil_div(rows, team.rows_in_block()), 1, 1});
+  return copy;
 }
 
 }  // namespace
@@ -81,8 +92,10 @@ void count_narrowed_rows(const StepContext& context, const Product& product, boo
   const Dim all_rows = product.batch * (product.columns * products + (includes_left ? product.rows : 0));
   const double rows = context.count(all_rows);
   const double bytes = rows * context.count(product.depth) * size_of(DType::F16);
+  const double of_weights = bytes * context.count(product.batch * product.columns * products) / rows;
   const Work work{.instructions = rows * RowTeam(product.depth).warps * kInstructionsOfWarp +
-                                  NarrowingCopies::instructions_for(bytes, Nonzero::Chunks),
+                                  NarrowingCopies::instructions_for(of_weights, Underflow::Measured) +
+                                  NarrowingCopies::instructions_for(bytes - of_weights, Underflow::KeepsBit),
                   .global_bytes = 3 * bytes,
                   .global_lines = 5 * bytes / kLineBytes};
   resources.once += work * (1 / resources.blocks);

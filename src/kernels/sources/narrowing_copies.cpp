@@ -1,5 +1,7 @@
 #include "kernels/sources/narrowing_copies.hpp"
 
+#include <limits>
+
 #include "base/error.hpp"
 #include "graph/access.hpp"
 #include "ptx/threads.hpp"
@@ -15,7 +17,19 @@ ptx::Value reciprocal_of_power(const ptx::Value& x) {
   return ptx::bitcast(ptx::Value::integer(ptx::Type::U32, 2 * kBitsOfOne) - exponent, ptx::Type::F32);
 }
 
+ptx::Value combine_in_block(const Frame& frame, const ptx::Address& scratch, const ptx::Value& own,
+                            const ptx::Combine& combine) {
+  const int warps = frame.threads() / ptx::kWarpSize;
+  ptx::store(scratch + ptx::warp_index() * 4, DType::F32, ptx::reduce_lanes(own, combine), ptx::lane_index() == 0);
+  ptx::sync_block();
+  return ptx::reduce_lanes(ptx::load(scratch + ptx::lane_index() % warps * 4, DType::F32), combine, 1, warps);
+}
+
 }  // namespace
+
+NarrowingCopies::NarrowingCopies(const ptx::Variable& peak, Underflow underflow) : peak_(peak) {
+  if (underflow == Underflow::Measured) loss_.emplace(0.0F);
+}
 
 void NarrowingCopies::copy(const ptx::Address& to, const ptx::Address& from, const ptx::Value& wanted,
                            const ptx::Value& inside, bool /*is_reread*/, const ptx::Value& bytes) {
@@ -37,49 +51,64 @@ ptx::Value NarrowingCopies::loaded_peak() const {
   return peak;
 }
 
-// The peak comes to lie between 4 and 8. That leaves slices of products room for outliers a thousand times as large.
-void NarrowingCopies::fit_scale(const ptx::Value& typical_peak) {
+// An operand that is too large for any scale gets none, so that it overflows and is noticed.
+void NarrowingCopies::fit_scale(const ptx::Value& typical_peak, float fitted_peak) {
   constexpr float kMostScale = 0x1p96F;  // so that unscaling by one operand stays within range
-  const ptx::Value held = ptx::min(ptx::max(typical_peak * (2 / kNarrowedPeak), 1 / kMostScale), kMostScale);
-  scale_ = reciprocal_of_power(ptx::select(typical_peak == 0.0F, 1.0F, held));
+  constexpr float kUsualPeak = 4;
+  const ptx::Value excess = ptx::select(typical_peak == 0.0F, kUsualPeak, typical_peak) * (2 / fitted_peak);
+  scale_ = reciprocal_of_power(ptx::select(excess > kMostScale, 1.0F, ptx::max(excess, 1 / kMostScale)));
 }
 
 ptx::Value NarrowingCopies::inverse_scale() const { return reciprocal_of_power(scale_.value()); }
 
+ptx::Value NarrowingCopies::loss() const {
+  const ptx::Value loss = loss_.value().get();
+  return ptx::select(loss == 0.0F, 0.0F, ptx::max(scaled(loss), std::numeric_limits<float>::min()));
+}
+
+void NarrowingCopies::measure_loss(const Chunk& chunk) const {
+  const ptx::Value most = inverse_scale() * kMostUnderflow;
+  ptx::Value loss = loss_.value().get();
+  for (const ptx::Value& element : chunk.elements) {
+    const ptx::Value size = ptx::abs(element);
+    loss = ptx::select(size < most * (1 / kUnderflowShare), loss + ptx::min(size, most), loss);
+  }
+  loss_.value().set(loss);
+}
+
 void NarrowingCopies::store() {
-  constexpr float kRoundsToZero = 0x1p-25F;
   for (Chunk& chunk : loaded_) {
     const ptx::Value peak = peak_of(chunk);
     peak_.set(ptx::max(peak_.get(), scaled(peak)));
     ptx::Values elements;
     for (const ptx::Value& element : chunk.elements) elements.push_back(scaled(element));
     ptx::Values words = ptx::pack(elements, DType::F16);
-    const auto keep_bit = [&](int number, const ptx::Value& size, const ptx::Value& scaled_size) {
-      ptx::Value& word = words[number / 2];
-      word = ptx::select((size > 0.0F) & (scaled_size <= kRoundsToZero), word | (1U << number % 2 * 16), word);
-    };
-    if (kept_ == Nonzero::Chunks) keep_bit(0, peak, scaled(peak));
-    for (int number = 0; kept_ == Nonzero::Elements && number < kRegistersPerChunk; ++number)
-      keep_bit(number, ptx::abs(chunk.elements[number]), ptx::abs(elements[number]));
+    if (loss_) {
+      measure_loss(chunk);
+    } else {
+      words[0] = ptx::select((peak > 0.0F) & (scaled(peak) <= kMostUnderflow), words[0] | 1U, words[0]);
+    }
     ptx::store_words(chunk.to, words, kChunkBytes, chunk.wanted);
   }
   loaded_.clear();
 }
 
-// Two loads, a maximum and a product for each element, a conversion for each pair, and keeping the bits.
-double NarrowingCopies::instructions_for(double bytes, Nonzero kept) {
-  return (21 + 3 * (kept == Nonzero::Chunks ? 1 : kRegistersPerChunk)) * bytes / (kChunkBytes * ptx::kWarpSize);
+// Two loads, a maximum and a product for each element, a conversion for each pair, and what is done about underflow.
+double NarrowingCopies::instructions_for(double bytes, Underflow underflow) {
+  return (21 + 3 * (underflow == Underflow::Measured ? kRegistersPerChunk : 1)) * bytes /
+         (kChunkBytes * ptx::kWarpSize);
 }
 
 ptx::Value block_maximum(const Frame& frame, const ptx::Address& scratch, const ptx::Value& own) {
-  const int warps = frame.threads() / ptx::kWarpSize;
-  ptx::store(scratch + ptx::warp_index() * 4, DType::F32, ptx::reduce_lanes(own, ptx::max), ptx::lane_index() == 0);
-  ptx::sync_block();
-  return ptx::reduce_lanes(ptx::load(scratch + ptx::lane_index() % warps * 4, DType::F32), ptx::max, 1, warps);
+  return combine_in_block(frame, scratch, own, ptx::max);
 }
 
-Work narrowed(Work copies, Nonzero kept) {
-  copies.instructions += NarrowingCopies::instructions_for(copies.local_bytes, kept);
+ptx::Value block_total(const Frame& frame, const ptx::Address& scratch, const ptx::Value& own) {
+  return combine_in_block(frame, scratch, own, std::plus<>());
+}
+
+Work narrowed(Work copies, Underflow underflow) {
+  copies.instructions += NarrowingCopies::instructions_for(copies.local_bytes, underflow);
   copies.global_bytes *= 2;
   copies.global_lines *= 4;
   copies.local_bytes += copies.global_bytes;

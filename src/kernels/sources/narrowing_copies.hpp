@@ -9,15 +9,24 @@
 
 namespace kiln {
 
-// Of a row as scaled, at most.
-inline constexpr float kNarrowedPeak = 8;
+// The powers of two that scaling puts an operand's peak just below. A slice's sum of products must stay within F16.
+// Weights get the least, because what they lose to underflow is measured, and what rows lose is only bounded.
+inline constexpr float kWeightPeak = 1;
+inline constexpr float kRowPeak = 512;
+inline constexpr float kValuePeak = 32;  // of attention
+
+inline constexpr float kMostUnderflow = 0x1p-25F;  // of one rounding to F16
+// A result may lose this share of its terms' magnitudes to each kind of underflow.
+inline constexpr float kUnderflowShare = 0x1p-8F;
 
 // Of an operand that a tactic may narrow beforehand, into a copy.
 inline constexpr double kLargestCopyBytes = 256 << 20;
 
-// What never becomes all zeros by underflow, since a line of zeros is taken to have exact results. A chunk will do
-// where it lies along the depth, and so in one line.
-enum class Nonzero { Chunks, Elements };
+// What is done about elements that are too small for F16.
+enum class Underflow {
+  KeepsBit,  // a chunk never becomes all zeros, since a row of zeros is taken to have exact results
+  Measured,
+};
 
 // Fills tiles of F16 from an operand of F32, through registers, scaled by a power of two.
 class NarrowingCopies : public ptx::ChunkCopies {
@@ -25,7 +34,7 @@ class NarrowingCopies : public ptx::ChunkCopies {
   static constexpr int kRegistersPerChunk = 8;
 
   // `peak` follows the largest magnitude that the thread has stored.
-  explicit NarrowingCopies(const ptx::Variable& peak, Nonzero kept = Nonzero::Chunks) : peak_(peak), kept_(kept) {}
+  explicit NarrowingCopies(const ptx::Variable& peak, Underflow underflow = Underflow::KeepsBit);
 
   int source_bytes() const override { return 4 * kRegistersPerChunk; }
   // Only loads. A chunk must be whole.
@@ -35,13 +44,15 @@ class NarrowingCopies : public ptx::ChunkCopies {
   ptx::Value loaded_peak() const;
   // Without this, the scale is one. Before the first store, and in a scope that outlasts the last. All threads must
   // give the same magnitude.
-  void fit_scale(const ptx::Value& typical_peak);
+  void fit_scale(const ptx::Value& typical_peak, float fitted_peak);
   void store();
 
   ptx::Value inverse_scale() const;
+  // As scaled, the most that the thread's stored elements have lost in all, but for those that lost only their share.
+  ptx::Value loss() const;
 
   // Of warps, beyond those of plain copies of so many bytes of F16.
-  static double instructions_for(double bytes, Nonzero kept);
+  static double instructions_for(double bytes, Underflow underflow);
 
  private:
   struct Chunk {
@@ -50,18 +61,20 @@ class NarrowingCopies : public ptx::ChunkCopies {
     ptx::Values elements;
   };
   static ptx::Value peak_of(const Chunk& chunk);
+  void measure_loss(const Chunk& chunk) const;
   ptx::Value scaled(const ptx::Value& x) const { return scale_ ? x * *scale_ : x; }
 
   std::vector<Chunk> loaded_;
   std::optional<ptx::Value> scale_;
   ptx::Variable peak_;
-  Nonzero kept_;
+  std::optional<ptx::Variable> loss_;  // before scaling, which could make it vanish
 };
 
 // `scratch` has a word for each warp.
 ptx::Value block_maximum(const Frame& frame, const ptx::Address& scratch, const ptx::Value& own);
+ptx::Value block_total(const Frame& frame, const ptx::Address& scratch, const ptx::Value& own);
 
 // What filling some tiles takes if they are narrowed, given what plain copies would take.
-Work narrowed(Work copies, Nonzero kept = Nonzero::Chunks);
+Work narrowed(Work copies, Underflow underflow = Underflow::KeepsBit);
 
 }  // namespace kiln
