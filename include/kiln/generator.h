@@ -116,7 +116,7 @@ KILN_API kiln_status kiln_generator_cancel(kiln_generator* generator, int32_t co
 /* ---- Running. In a round, each conversation that replies reads a chunk of its prompt, or gets at least one token.
  * `done` may be NULL, and says whether no reply is under way. A failure ends the replies that it concerns. */
 
-/* Runs one round, and waits for it. */
+/* Runs one round, and waits for it. It may leave the next one queued. */
 KILN_API kiln_status kiln_generator_advance(kiln_generator* generator, int32_t* done);
 /* As kiln_context_prepare, for every shape that the generator uses. */
 KILN_API kiln_status kiln_generator_prepare(kiln_generator* generator, int32_t tune);

@@ -6,6 +6,7 @@
 
 #include "base/error.hpp"
 #include "base/stopwatch.hpp"
+#include "generation/ngrams.hpp"
 
 namespace kiln {
 namespace {
@@ -25,7 +26,8 @@ Generator::Generator(DecoderSource model, std::optional<DecoderSource> draft, co
       decoders_(std::move(model), std::move(draft), settings, within(options.memory_budget, allocator_), stream),
       policy_(decoders_.guess_cost(), settings.always_speculate),
       conversations_(decoders_.setting().slots),
-      round_(decoders_.model().engine().kernels(), stream) {}
+      round_(std::make_unique<Round>(decoders_.model().engine().kernels(), stream)),
+      next_round_(std::make_unique<Round>(decoders_.model().engine().kernels(), stream)) {}
 
 Generator::~Generator() = default;
 
@@ -111,15 +113,20 @@ void Generator::end_reply(int slot, ReplyState state) {
   const auto part = std::ranges::find(parts_, slot, &Part::slot);
   if (part == parts_.end()) return;
   part->is_void = true;
+  if (!next_parts_.empty()) next_parts_[part - parts_.begin()].is_void = true;
   keep(slot, conversation.length());
   if (Decoder* const draft = decoders_.draft(); draft && draft->is_draft_head())
     draft->progress(slot).keep(conversation.hidden_states);
-  if (!round_.is_queued() && std::ranges::all_of(parts_, &Part::is_void)) abandon_round();
+  if (!round_->is_queued() && std::ranges::all_of(parts_, &Part::is_void)) abandon_round();
 }
 
 // What has been queued of it still runs, and the next round waits for that.
 void Generator::abandon_round() {
-  round_.drop_the_rest();
+  if (!next_parts_.empty()) {
+    for (const Part& part : parts_) keep(part.slot, part.read_up_to - part.pending);
+    take_up_next_round();
+  }
+  round_->drop_the_rest();
   timed_.reset();
   for (const auto& decoder : decoders_.all()) decoder->abandon();
   for (const Part& part : std::exchange(parts_, {})) {
@@ -130,7 +137,24 @@ void Generator::abandon_round() {
   }
 }
 
+void Generator::take_up_next_round() {
+  std::swap(round_, next_round_);
+  parts_ = std::exchange(next_parts_, {});
+  has_round_ = was_queued_ahead_ = true;
+  timed_.reset();
+}
+
+const Round& Generator::round_under_way() const {
+  const std::lock_guard lock(mutex_);
+  return *round_;
+}
+
 bool Generator::is_busy() const { return std::ranges::any_of(conversations_, &Conversation::is_replying); }
+
+bool Generator::has_part_for_each_reply() const {
+  return std::ranges::count(parts_, false, &Part::is_void) ==
+         std::ranges::count_if(conversations_, &Conversation::is_replying);
+}
 
 // A round that fails ends the replies that were in it.
 bool Generator::guarded(const std::function<void()>& work) {
@@ -154,59 +178,75 @@ bool Generator::step(double microseconds) {
   return guarded([&] {
     collect_if_finished();
     if (!has_round_) plan_round();
-    if (round_.is_queued()) return;
+    if (round_->is_queued()) return;
     if (!std::isfinite(microseconds)) timed_.reset();
-    round_.queue(microseconds);
+    round_->queue(microseconds);
   });
 }
 
 bool Generator::synchronize() {
   const ContextScope scope(*device_->context);
-  round_.wait();
+  round_under_way().wait();
   return guarded([&] { collect_if_finished(); });
 }
 
 bool Generator::advance() {
   const ContextScope scope(*device_->context);
-  const Stopwatch watch;
-  bool is_whole = false;
-  guarded([&] {
-    is_whole = !has_round_;
-    if (is_whole) plan_round();
-    if (round_.is_queued()) return;
-    if (!is_whole) timed_.reset();
-    round_.queue(INFINITY);
-  });
-  round_.wait();  // under no lock, so that other threads can read and cancel
-  return guarded([&] { collect_if_finished(is_whole ? std::optional(1000 * watch.milliseconds()) : std::nullopt); });
+  for (;;) {
+    const Stopwatch watch;
+    bool is_whole = false;
+    bool leaves_some_out = false;
+    guarded([&] {
+      is_whole = !has_round_;
+      if (is_whole) plan_round();
+      if (!round_->is_queued()) {
+        if (!is_whole) timed_.reset();
+        round_->queue(INFINITY);
+      }
+      leaves_some_out = was_queued_ahead_ && !has_part_for_each_reply();
+      if (may_run_ahead()) queue_next_round();
+    });
+    round_under_way().wait();  // under no lock, so that other threads can read and cancel
+    const bool is_busy =
+        guarded([&] { collect_if_finished(is_whole ? std::optional(1000 * watch.milliseconds()) : std::nullopt); });
+    if (!is_busy || !leaves_some_out) return is_busy;
+  }
 }
 
 void Generator::prepare(bool tune) {
   synchronize();
   const ContextScope scope(*device_->context);
   const std::lock_guard lock(mutex_);
-  if (!round_.is_queued()) fail(ErrorKind::InvalidArgument, "a round is partly queued: finish it before preparing");
+  if (!round_->is_queued()) fail(ErrorKind::InvalidArgument, "a round is partly queued: finish it before preparing");
   decoders_.prepare(tune);
   is_prepared_ = true;
 }
 
 void Generator::collect_if_finished(std::optional<double> microseconds) {
-  if (!has_round_ || !round_.has_finished()) return;
+  if (!has_round_ || !round_->has_finished()) return;
   has_round_ = false;
   std::optional<std::string> fault;
   for (const auto& decoder : decoders_.all()) {
-    if (auto own = decoder->engine().take_fault(round_.stream()); own && !fault) fault = std::move(own);
+    if (auto own = decoder->engine().take_fault(round_->stream()); own && !fault) fault = std::move(own);
   }
   if (fault && !parts_.empty()) fail(ErrorKind::InvalidArgument, "the model's run failed: {}", *fault);
 
   // A round that one thread has queued whole and another takes in has no time.
-  if (const double time = microseconds.value_or(round_.expected_microseconds());
+  if (const double time = microseconds.value_or(round_->expected_microseconds());
       timed_ && time > 0 && !is_deterministic_)
     policy_.note_time(timed_->batch, timed_->width, timed_->guesses, time);
-  for (const auto& decoder : decoders_.all()) decoder->settle();
+  const bool has_next = !next_parts_.empty();
+  if (!has_next) std::ranges::for_each(decoders_.all(), &Decoder::settle);
   std::vector<int> failed;
   for (const Part& part : std::exchange(parts_, {})) {
-    if (!part.is_void && !collect(part)) failed.push_back(part.slot);
+    if (!part.is_void && !collect(part, has_next)) failed.push_back(part.slot);
+  }
+  if (has_next) take_up_next_round();
+  for (Part& part : parts_) {
+    const Conversation& conversation = conversations_[part.slot];
+    part.is_void = part.is_void || !conversation.is_replying() || !failed.empty();
+    if (decoders_.speculation() != Speculation::Off && !decoders_.draft())
+      part.ngram = continue_ngram(conversation.tokens, 1);
   }
   if (failed.empty()) return;
   fail(ErrorKind::InvalidArgument,
@@ -214,8 +254,8 @@ void Generator::collect_if_finished(std::optional<double> microseconds) {
        join(failed));
 }
 
-// Gives false if the model had no token to give.
-bool Generator::collect(const Part& part) {
+// Gives false if the model had no token to give. The next round may be reading that token already.
+bool Generator::collect(const Part& part, bool is_read_on) {
   Conversation& conversation = conversations_[part.slot];
   const int length = conversation.length();
   int accepted = 0;
@@ -237,7 +277,7 @@ bool Generator::collect(const Part& part) {
   counts_.guesses += part.guesses;
   counts_.guesses_accepted += accepted;
   conversation.hidden_states = part.read_up_to + accepted;
-  keep(part.slot, length + accepted);
+  keep(part.slot, is_read_on ? conversation.length() : length + accepted);
   conversation.uploaded = conversation.length();  // the sampler has written the new ones
   // A head has made its later guesses from its own hidden states.
   if (Decoder* const draft = decoders_.draft(); draft && draft->is_draft_head())

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <mutex>
 #include <optional>
 
@@ -42,7 +43,7 @@ class Generator {
   // Takes in the round if it has finished, and queues about so much more. It never waits, and needs `prepare`.
   bool step(double microseconds);
   bool synchronize();  // waits for what has been queued
-  bool advance();      // runs a round to its end
+  bool advance();      // runs a round to its end, and may leave the next one queued
   void prepare(bool tune);
 
  private:
@@ -65,19 +66,25 @@ class Generator {
   void keep(int slot, int count);
   void end_reply(int slot, ReplyState state);
   void abandon_round();
+  void take_up_next_round();
+  const Round& round_under_way() const;
   bool is_busy() const;
+  bool has_part_for_each_reply() const;
   bool guarded(const std::function<void()>& work);
 
   void plan_round();
   void plan_catching_up(int slot);
-  int choose_width(std::span<Part* const> batch);
+  bool may_run_ahead() const;
+  void queue_next_round();
+  // Leaves in each part the most guesses that it could have.
+  Outlook look_for_guesses(std::span<Part* const> batch) const;
   void plan_guesses(std::span<Part* const> batch);
   void plan_chunk(Part& part);
   Draw draw_at(int slot, int position) const;
-  Decoder::Row row_of(Part& part, int certain, bool draws);
+  Decoder::Row row_of(Round& round, Part& part, int certain, bool draws);
 
   void collect_if_finished(std::optional<double> microseconds = std::nullopt);
-  bool collect(const Part& part);
+  bool collect(const Part& part, bool is_read_on);
 
   const std::shared_ptr<DeviceRuntime> device_;
   const bool is_deterministic_;
@@ -92,7 +99,12 @@ class Generator {
   std::vector<Part> parts_;
   bool has_round_ = false;
   std::optional<Timed> timed_;
-  Round round_;  // goes first, and waits for its work
+  // Of a round that is queued behind that one before its tokens are known, so that the GPU never waits for the host.
+  std::vector<Part> next_parts_;
+  bool was_queued_ahead_ = false;
+  // These go first, and wait for their work.
+  std::unique_ptr<Round> round_;
+  std::unique_ptr<Round> next_round_;
 };
 
 }  // namespace kiln

@@ -76,7 +76,16 @@ bool SpeculationPolicy::should_probe(std::span<const Prospect> batch, int width)
   return has_paid || plain_rounds_ * kProbingShare >= std::max(extra, 0.0) + guess_cost_;
 }
 
-int SpeculationPolicy::choose_width(std::span<const Prospect> batch, int widest) {
+bool SpeculationPolicy::goes_on_plainly(const Outlook& outlook, bool gets_times) {
+  if (gets_times && !is_forced_ && !known_time(static_cast<int>(outlook.batch.size()), 1)) return false;
+  SpeculationPolicy trial = *this;
+  if (trial.choose_width(outlook) > 1) return false;
+  *this = std::move(trial);
+  return true;
+}
+
+int SpeculationPolicy::choose_width(const Outlook& outlook) {
+  const auto& [batch, widest] = outlook;
   ++round_;
   int best = 1;
   int narrowest = 1;  // with a guess

@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <span>
+#include <vector>
 
 // When guessing tokens pays. A run's width is the number of tokens that each conversation has in it.
 namespace kiln {
@@ -33,13 +34,20 @@ struct Prospect {
   int guesses_in(int width) const;
 };
 
+struct Outlook {
+  std::vector<Prospect> batch;
+  int widest = 1;
+};
+
 class SpeculationPolicy {
  public:
   // `guess_cost` is the time that a draft takes for a token, as a share of the model's. It is 0 for n-grams.
   SpeculationPolicy(double guess_cost, bool is_forced) : guess_cost_(guess_cost), is_forced_(is_forced) {}
 
   // The power of two that promises the most tokens in a given time. A conversation with more pending runs apart.
-  int choose_width(std::span<const Prospect> batch, int widest);
+  int choose_width(const Outlook& outlook);
+  // Chooses a width of one for a round that will not be timed, unless it would choose another or needs that time.
+  bool goes_on_plainly(const Outlook& outlook, bool gets_times);
   // For a round of one run of the model, in which a draft guessed so many tokens in turn.
   void note_time(int batch, int width, int guesses, double microseconds);
 

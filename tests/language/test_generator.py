@@ -24,7 +24,7 @@ from support.generation import (
     prompt,
     say,
 )
-from support.language_models import CONTEXT, write_tiny_model
+from support.language_models import CONTEXT, edited, shorten_rotary_tables, write_tiny_model
 
 
 def test_a_reply_follows_a_prompt_that_is_read_in_chunks(folder_of, family):
@@ -48,8 +48,8 @@ def test_a_plain_token_adds_three_launches_to_the_models_graph(tmp_path):
         generator.advance()
     cuda.reset_counts()
     finish(generator)
-    assert cuda.calls("cuGraphLaunch") == 10
-    assert cuda.calls("cuLaunchKernelEx") == 3 * 10
+    assert cuda.calls("cuGraphLaunch") == 9  # the tenth was queued ahead
+    assert cuda.calls("cuLaunchKernelEx") == 3 * 9
     assert_follows_the_model(tmp_path, conversation, 20)
 
 
@@ -143,14 +143,6 @@ def test_an_engine_serves_as_well_as_its_folder(folder_of):
     conversation.tokens = prompt(7)
     say(conversation, 4)
     assert_follows_the_model(folder, conversation, 4)
-
-
-def edited(source, target, edit):
-    shutil.copytree(source, target)
-    model = onnx.load(target / "model.onnx")
-    edit(model.graph)
-    onnx.save(model, target / "model.onnx")
-    return target
 
 
 def test_a_model_that_keeps_a_window_of_states_runs_with_one(folder_of, tmp_path):
@@ -286,11 +278,6 @@ def test_another_thread_cancels(tiny_model):
 
 
 def test_a_run_that_fails_on_the_gpu_leaves_the_conversation_as_it_was(folder_of, tmp_path):
-    def shorten_rotary_tables(graph):
-        for tensor in graph.initializer:
-            if tensor.dims[:1] == [CONTEXT]:
-                tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor)[:16], tensor.name))
-
     conversation = open_generator(edited(folder_of("hybrid"), tmp_path / "short", shorten_rotary_tables))[0]
     conversation.tokens = prompt(6)
     say(conversation, 2)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -198,3 +199,17 @@ class Reference:
         logits = self.logits([*prompt, *continuation])[len(prompt) - 1 : -1]
         shortfall = logits.max(1) - logits[np.arange(len(continuation)), continuation]
         assert len(continuation) > 0 and shortfall.max() <= margin, (continuation, logits.argmax(1), shortfall)
+
+
+def edited(source, target, edit):
+    shutil.copytree(source, target)
+    model = onnx.load(target / "model.onnx")
+    edit(model.graph)
+    onnx.save(model, target / "model.onnx")
+    return target
+
+
+def shorten_rotary_tables(graph):
+    for tensor in graph.initializer:
+        if tensor.dims[:1] == [CONTEXT]:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor)[:16], tensor.name))

@@ -39,7 +39,7 @@ double speed(const World& world, double assumed_guess_cost) {
   int pending = 1;
   for (int tokens = 0; tokens < kTokens; ++tokens) {
     const Prospect prospect{pending, 7, acceptance};
-    const int width = policy.choose_width({&prospect, 1}, world.has_state ? kWidestRun : 8);
+    const int width = policy.choose_width({{prospect}, world.has_state ? kWidestRun : 8});
     const int guesses = prospect.guesses_in(width);
     const double duration = 1 + world.token_cost * (std::max(width, pending) - 1) + guesses * world.guess_cost;
     time += duration;
