@@ -200,12 +200,15 @@ void Partition::compute(OrtKernelContext* context) {
   Gpu& gpu = *session_->gpu();
   const NodeStream stream(gpu, context);
   control.private_stream_id = stream.queue().private_id();
-  stream.queue().watch(variant.engine, is_in_run());
+  // Many models cannot fault, and their waits then take no lock. No other thread can take an unwatched engine's fault.
+  const bool is_watched = engine.may_have_faults();
+  if (is_watched) stream.queue().watch(variant.engine, is_in_run());
   EarlyOutputs* const early = output_count_ > 1 ? stream.queue().early_outputs() : nullptr;
   if (early) early->begin(&variant, output_count_);
   KernelOutputs outputs(context, addresses, early, stream.queue().stream());
   // Done after the launch, this costs no time: the GPU is at work. A run that fails may have queued something too.
   const auto note_work = [&] {
+    if (!is_watched && engine.may_have_faults()) stream.queue().watch(variant.engine, is_in_run());
     const Work work = stream.queue().note_work();
     for (const void* address : addresses) gpu.note_use(address, work);
     return work.ticket;

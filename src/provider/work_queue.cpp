@@ -36,11 +36,13 @@ void WorkQueue::watch(const std::shared_ptr<Engine>& engine, bool reserved) {
   if (watched == watched_.end()) {
     std::erase_if(watched_, [](const Watched& other) { return other.engine.expired(); });
     watched = watched_.insert(watched_.end(), {engine, {}});
+    has_watched_ = true;
   }
   if (reserved) watched->reserved_for = std::this_thread::get_id();
 }
 
 void WorkQueue::release_faults() {
+  if (!has_watched_) return;
   const std::scoped_lock lock(mutex_);
   for (Watched& watched : watched_) {
     if (watched.reserved_for == std::this_thread::get_id()) watched.reserved_for = {};
@@ -59,6 +61,7 @@ void WorkQueue::wait() {
 
 void WorkQueue::synchronize() {
   wait();
+  if (!has_watched_) return;
   std::optional<std::string> first;
   const std::scoped_lock lock(mutex_);
   for (const Watched& watched : watched_) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -63,6 +64,7 @@ class WorkQueue {
   EarlyOutputs early_outputs_;
   std::mutex mutex_;
   std::vector<Watched> watched_;
+  std::atomic<bool> has_watched_ = false;
 };
 
 }  // namespace kiln::provider

@@ -147,6 +147,8 @@ bool Engine::reads_on_host(int input) const {
   return !state_->model->regions() && state_->model->whole().reads_on_host(input);
 }
 
+bool Engine::may_have_faults() const { return state_->executions->may_have_faults(); }
+
 std::optional<std::string> Engine::take_fault(CUstream stream) { return state_->executions->take_fault(stream); }
 
 std::optional<std::string> Engine::take_any_fault() { return state_->executions->take_any_fault(); }

@@ -119,6 +119,7 @@ void ExecutionPool::set_fault_aside(Execution& execution) {
 void ExecutionPool::expect_faults(Execution& execution, const Variant& variant) {
   const std::lock_guard lock(mutex_);
   execution.expect_faults(variant.faults);
+  if (!variant.faults->empty()) may_have_faults_ = true;
 }
 
 // Like the word itself, this holds one fault for each stream.
@@ -150,6 +151,7 @@ std::optional<std::string> ExecutionPool::take_any_fault() {
 
 template <typename Wanted>
 std::optional<std::string> ExecutionPool::take_first_fault(const Wanted& is_wanted) {
+  if (!may_have_faults_) return std::nullopt;
   const std::lock_guard lock(mutex_);
   for (const Slot& slot : slots_) {
     Execution& execution = *slot.execution;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -34,6 +35,7 @@ class ExecutionPool final : MemoryHolder, VariantHolder {
   // Waits for a leased execution's earlier runs, and keeps their fault for take_fault.
   void set_fault_aside(Execution& execution);
   void expect_faults(Execution& execution, const Variant& variant);
+  bool may_have_faults() const { return may_have_faults_; }
   std::optional<std::string> take_fault(CUstream stream);
   std::optional<std::string> take_any_fault();
   void collect_redos();  // of the runs that have ended; a lease does so for its own execution
@@ -73,6 +75,7 @@ class ExecutionPool final : MemoryHolder, VariantHolder {
   std::mutex mutex_;
   std::vector<Slot> slots_;
   std::vector<Fault> faults_;
+  std::atomic<bool> may_have_faults_ = false;  // from the first run whose kernels can report any
   std::optional<Stopwatch> since_freed_;  // until that memory is trimmed
 };
 
