@@ -94,6 +94,8 @@ class ThinKernel {
         tiling_(tiling),
         grouping_(grouping),
         frame_(context, resources),
+        stores_(stores_of_vectors()),
+        writer_(frame_, kLaneAxis, lanes(), accuracy_for(context.graph(), stores_)),
         // Left to itself, the assembler loads so far ahead that few blocks fit.
         blocks_(std::clamp(occupancy(resources.threads, resources.registers, resources.shared_bytes, context.machine()),
                            1, 4)),
@@ -124,6 +126,7 @@ class ThinKernel {
       team_ = {0, first, ptx::min(frame_.size(shape_.rows, ptx::Type::I32) - first, tiling_.rows())};
       start_weights();
       Frame::wait_for_previous_kernel();
+      preload_epilogue();
     }
     frame_.run_part([&] {
       staged_ = frame_.allocate(tiling_.staging(shape_).bytes());
@@ -316,32 +319,56 @@ class ThinKernel {
     }
   }
 
-  void write() {
-    constexpr int kLaneAxis = 3;
-    const int parts = shape_.parts;
-    const int lanes = parts == 1 && shape_.lines % 2 == 0 ? 2 : 1;
-    const int width = parts * lanes;  // the lines of a vector
-    const auto vectors = static_cast<int>(shape_.lines / width);
-    const Index axes = axes_of(Shape{1, shape_.rows, vectors, lanes});
+  // A thread stores vectors of adjacent columns.
+  static constexpr int kLaneAxis = 3;
+  int lanes() const { return shape_.parts == 1 && shape_.lines % 2 == 0 ? 2 : 1; }
+  int vector_lines() const { return shape_.parts * lanes(); }
+  int vectors() const { return static_cast<int>(shape_.lines / vector_lines()); }
+  int output_rows() const { return team_[Grouping::kCount].is(1) ? 1 : 2 * tiling_.row_tiles; }
+  static Value place_of(int own_row) { return Accumulators::first_column() + Accumulators::further_column(own_row); }
+
+  std::vector<Store> stores_of_vectors() const {
+    const Index axes = axes_of(Shape{1, shape_.rows, vectors(), lanes()});
     std::vector<Store> stores = frame_.group().stores;
     for (Store& store : stores) {
       const auto with_body = [&](const Expr& part) { return part.op() == Op::Result ? shape_.routed->body : part; };
       if (shape_.routed) store.body = rewrite(store.body, with_body);
-      store = at(store, Index{0, axes[1], axes[2] * lanes + axes[kLaneAxis]});
+      store = at(store, Index{0, axes[1], axes[2] * lanes() + axes[kLaneAxis]});
     }
-    for (int own_row = 0; own_row < (team_[Grouping::kCount].is(1) ? 1 : 2 * tiling_.row_tiles); ++own_row) {
-      const Value place = Accumulators::first_column() + Accumulators::further_column(own_row);
-      ptx::if_then(place < team_[Grouping::kCount], [&] {
-        ExpressionWriter writer(frame_, kLaneAxis, lanes, accuracy_for(frame_.context().graph(), stores));
-        const Value row = index(row_at(place));
-        for (int own = 0; own < 2 * tiling_.line_tiles; own += width) {
-          const Value vector = (first_line_ + (own / 2 * kTileLines + own % 2)).assume_natural() / width;
-          ExpressionWriter::Site site{{index(0), row, index(ptx::min(vector, vectors - 1))},
-                                      std::vector<Values>(parts)};
-          for (int next = 0; next < width; ++next)
-            site.results[next % parts].push_back(sums_.at(own + next, own_row).get());
-          for (const Store& store : stores) writer.store(store, site, vector < vectors);
-        }
+    return stores;
+  }
+
+  void for_each_vector(int own_row,
+                       const std::function<void(const ExpressionWriter::Site&, const Value& exists)>& use) {
+    const Value row = index(row_at(place_of(own_row)));
+    for (int own = 0; own < 2 * tiling_.line_tiles; own += vector_lines()) {
+      const Value vector = (first_line_ + (own / 2 * kTileLines + own % 2)).assume_natural() / vector_lines();
+      ExpressionWriter::Site site{{index(0), row, index(ptx::min(vector, vectors() - 1))},
+                                  std::vector<Values>(shape_.parts)};
+      for (int next = 0; next < vector_lines(); ++next)
+        site.results[next % shape_.parts].push_back(sums_.at(own + next, own_row).get());
+      use(site, vector < vectors());
+    }
+  }
+
+  // A residual or a gate would otherwise cost a trip to L2 at the end of a kernel that takes only a few.
+  void preload_epilogue() {
+    constexpr int kMostTiles = 4;
+    if (tiling_.row_tiles * tiling_.line_tiles > kMostTiles) return;
+    for (int own_row = 0; own_row < output_rows(); ++own_row) {
+      for_each_vector(own_row, [&](const ExpressionWriter::Site& site, const Value& /*exists*/) {
+        for (const Store& store : stores_) writer_.preload(store.body, site, ExpressionWriter::Sources::All);
+      });
+    }
+  }
+
+  void write() {
+    for (int own_row = 0; own_row < output_rows(); ++own_row) {
+      ptx::if_then(place_of(own_row) < team_[Grouping::kCount], [&] {
+        ExpressionWriter writer = writer_;
+        for_each_vector(own_row, [&](const ExpressionWriter::Site& site, const Value& exists) {
+          for (const Store& store : stores_) writer.store(store, site, exists);
+        });
       });
     }
   }
@@ -350,6 +377,8 @@ class ThinKernel {
   ThinTiling tiling_;
   std::optional<Grouping> grouping_;
   Frame frame_;
+  std::vector<Store> stores_;
+  ExpressionWriter writer_;
   int blocks_;  // of a processor
   std::vector<WeightReader> readers_;
   ptx::RunOrder order_ = ptx::RunOrder::Natural;
@@ -380,9 +409,9 @@ ThinTiling with_slices(ThinTiling tiling, const ThinShape& shape, int slices) {
 // For so many teams.
 ThinTiling filling_the_gpu(ThinTiling tiling, const ThinShape& shape, double teams, const Machine& machine) {
   constexpr int kWantedWarps = 16;  // of each processor
-  constexpr int kMostSlices = 8;
+  constexpr int kMostSlices = 16;
   const auto warps = [&] { return teams * static_cast<double>(tiling.line_blocks(shape)) * tiling.warps; };
-  while (tiling.slices < kMostSlices && 4 * tiling.slices <= shape.steps &&
+  while (tiling.slices < kMostSlices && 2 * tiling.slices <= shape.steps &&
          warps() < kWantedWarps * machine.processors) {
     tiling.slices *= 2;
     tiling.warps = std::max(tiling.warps, tiling.slices);
