@@ -8,7 +8,7 @@
 #include "base/small_float.hpp"
 #include "passes/editing.hpp"
 #include "passes/passes.hpp"
-#include "passes/vanishing.hpp"
+#include "passes/poles.hpp"
 
 namespace kiln {
 namespace {
@@ -101,7 +101,7 @@ class Narrowing {
       : graph_(graph),
         is_constant_(find_constants(graph)),
         is_output_(find_outputs(graph)),
-        must_not_vanish_(find_values_that_must_not_vanish(graph)),
+        cares_(find_care_against_poles(graph)),
         peaks_(graph.values.size()),
         is_exact_(graph.values.size()),
         is_huge_(graph.values.size()),
@@ -129,7 +129,7 @@ class Narrowing {
 
   bool runs_in_half(const Node& node) const {
     if (!is_product(node) || graph_[node.outputs[0]].type != DType::F32 || is_constant_[node.outputs[0]]) return false;
-    if (must_not_vanish_[node.outputs[0]]) return false;
+    if (cares_[node.outputs[0]] >= Care::Computed) return false;
     const auto* matmul = std::get_if<MatMul>(&node.primitive);
     if (matmul && (matmul->operand_type != DType::F32 || matmul->depth.range().max < kLeastDepth ||
                    !is_view(matmul->a) || !is_view(matmul->b))) {
@@ -251,7 +251,7 @@ class Narrowing {
       return std::ranges::any_of(sources, [&](ValueId id) { return roles_[id] == role; });
     };
     if (is_output_[output] || is_exact_[output] || is_huge_[output] || is_tiny_[output]) return Role::Wide;
-    if (must_not_vanish_[output]) return Role::Wide;
+    if (cares_[output] >= Care::Computed || (cares_[output] == Care::Stored && !is_half_product)) return Role::Wide;
     if (is_power_[output] && roles_[output] != Role::Statistic) return Role::Wide;
     if (!is_half_product && !is_map_or_reduction(node)) return Role::Wide;
     if (is_operand_[output]) return Role::Narrow;
@@ -313,7 +313,7 @@ class Narrowing {
   // All by value.
   std::vector<bool> is_constant_;
   std::vector<bool> is_output_;
-  std::vector<bool> must_not_vanish_;
+  std::vector<Care> cares_;
   std::vector<float> peaks_;      // of constants, as far as `peak_of` knows
   std::vector<bool> is_exact_;    // a coordinate or an angle, or what one is made from
   std::vector<bool> is_huge_;     // likely to be above fp16's range

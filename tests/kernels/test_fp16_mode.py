@@ -197,6 +197,11 @@ POLES = {
     "negative power": lambda g, y: g.Pow(g.ReduceMax(g.Abs(y), [-1]), -0.1),
     "bias of zeros": lambda g, y: g.Log(length(g, g.Add(y, np.zeros(32, np.float32)))),
     "tiny epsilon": lambda g, y: g.Log(g.Add(g.Mul(g.Relu(y), 0.0), 1e-12)),
+    "bias that a ReLU takes away": lambda g, y: g.Log(g.ReduceMax(g.Relu(g.Sub(y, 1e-12)), [-1])),
+    "count": lambda g, y: g.Reciprocal(g.Cast(g.ReduceMax(g.Cast(g.Greater(y, 0.0), to=7), [-1]), to=1)),
+    "mask": lambda g, y: g.ReduceSum(g.Softmax(g.Where(g.Greater(y, 0.0), y, -np.inf)), [-1]),
+    "probability near one": lambda g, y: g.Log(g.Sub(1.0, g.Sigmoid(g.Add(y, 8.5)))),
+    "tanh near one": lambda g, y: g.Atanh(g.Tanh(g.Add(y, 4.6))),
     "tail of an exponential": lambda g, y: g.Log(g.Softplus(g.Sub(y, 30.0))),
 }
 
