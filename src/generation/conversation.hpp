@@ -26,6 +26,7 @@ struct Conversation {
   std::vector<float> log_probabilities;  // NaN for the app's tokens
   ReplyState state = ReplyState::Idle;
   ReplyRequest reply;
+  int reply_start = 0;
   int remaining = 0;         // of the reply
   bool starts_turn = false;  // the model has yet to reach the end of what the app gave
   Acceptance acceptance;

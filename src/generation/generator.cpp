@@ -94,6 +94,7 @@ void Generator::reply(int slot, ReplyRequest request) {
   check_reply(request, conversation.length(), capacity, decoders_.model().layout().vocabulary);
   conversation.remaining = request.max_tokens < 0 ? capacity - conversation.length() : request.max_tokens;
   conversation.reply = std::move(request);
+  conversation.reply_start = conversation.length();
   conversation.is_mask_uploaded = false;
   conversation.state = ReplyState::Replying;
 }
@@ -222,14 +223,27 @@ void Generator::prepare(bool tune) {
   is_prepared_ = true;
 }
 
+// No reply can go on behind a round that the driver has lost.
+bool Generator::has_round_finished() {
+  try {
+    return round_->has_finished();
+  } catch (const Error&) {
+    for (Conversation& conversation : conversations_) {
+      if (conversation.is_replying()) conversation.state = ReplyState::Failed;
+    }
+    throw;
+  }
+}
+
 void Generator::collect_if_finished(std::optional<double> microseconds) {
-  if (!has_round_ || !round_->has_finished()) return;
+  if (!has_round_ || !has_round_finished()) return;
   has_round_ = false;
   std::optional<std::string> fault;
   for (const auto& decoder : decoders_.all()) {
     if (auto own = decoder->engine().take_fault(round_->stream()); own && !fault) fault = std::move(own);
   }
-  if (fault && !parts_.empty()) fail(ErrorKind::InvalidArgument, "the model's run failed: {}", *fault);
+  if (fault && std::ranges::all_of(parts_, &Part::is_void)) return abandon_round();
+  if (fault) fail(ErrorKind::InvalidArgument, "the model's run failed: {}", *fault);
 
   // A round that one thread has queued whole and another takes in has no time.
   if (const double time = microseconds.value_or(round_->expected_microseconds());

@@ -83,6 +83,7 @@ class Generator {
   Draw draw_at(int slot, int position) const;
   Decoder::Row row_of(Round& round, Part& part, int certain, bool draws);
 
+  bool has_round_finished();
   void collect_if_finished(std::optional<double> microseconds = std::nullopt);
   bool collect(const Part& part, bool is_read_on);
 

@@ -125,6 +125,13 @@ void Round::add_launch(const LoadedKernel& kernel, std::array<int64_t, 2> grid, 
   });
 }
 
+// Without the event, the round would look finished while its kernels still read what it has staged.
+CUresult Round::mark_end() {
+  const CUresult result = driver().cuEventRecord(queued_.get(), stream_);
+  if (result != CUDA_SUCCESS) driver().cuStreamSynchronize(stream_);
+  return result;
+}
+
 void Round::queue(double microseconds) {
   double left = microseconds;
   try {
@@ -133,11 +140,11 @@ void Round::queue(double microseconds) {
       if (left <= 0) break;
     }
   } catch (...) {
-    driver().cuEventRecord(queued_.get(), stream_);
+    mark_end();
     throw;
   }
   if (std::isfinite(microseconds)) expected_microseconds_ += microseconds - left;
-  KILN_CUDA(cuEventRecord, queued_.get(), stream_);
+  check_driver(mark_end(), "cuEventRecord");
   kernels_.context().flush(stream_);
 }
 

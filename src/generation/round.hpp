@@ -63,6 +63,7 @@ class Round {
     int64_t bytes = 0;
     int64_t used = 0;
   };
+  CUresult mark_end();
   void add_launch(const LoadedKernel& kernel, std::array<int64_t, 2> grid, std::vector<uint64_t> arguments,
                   int64_t bytes_moved);
 

@@ -12,6 +12,8 @@ constexpr int kLeastSharedTokens = 16;
 // A chat template often rewrites the last tokens of a prompt in the next turn, so a turn's checkpoint lies before
 // those.
 constexpr int kTurnMargin = kWidestRun;
+// A state that has run ahead must go back to a checkpoint if the app leaves the reply, which a short one cannot repay.
+constexpr int kTokensBeforeStatesRunAhead = 32;
 
 }  // namespace
 
@@ -62,9 +64,11 @@ void Generator::plan_round() {
 
 // Only a round in which each reads one token and draws one leaves the next nothing to learn from the host.
 bool Generator::may_run_ahead() const {
+  const int least_tokens = decoders_.model().layout().has_state() ? kTokensBeforeStatesRunAhead : 0;
   const auto is_plain = [&](const Part& part) {
+    const Conversation& conversation = conversations_[part.slot];
+    if (conversation.remaining < 2 || conversation.length() - conversation.reply_start < least_tokens) return false;
     return !part.is_void && part.choices && part.pending == 1 && part.guesses == 0 &&
-           conversations_[part.slot].remaining > 1 &&
            decoders_.model().progress(part.slot).position() == part.read_up_to;
   };
   return next_parts_.empty() && !parts_.empty() && std::ranges::all_of(parts_, is_plain) && has_part_for_each_reply() &&

@@ -200,7 +200,7 @@ void Partition::compute(OrtKernelContext* context) {
   Gpu& gpu = *session_->gpu();
   const NodeStream stream(gpu, context);
   control.private_stream_id = stream.queue().private_id();
-  // Many models cannot fault, and their waits then take no lock. No other thread can take an unwatched engine's fault.
+  // Many models cannot fault, and their waits then take no lock.
   const bool is_watched = engine.may_have_faults();
   if (is_watched) stream.queue().watch(variant.engine, is_in_run());
   EarlyOutputs* const early = output_count_ > 1 ? stream.queue().early_outputs() : nullptr;

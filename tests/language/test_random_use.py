@@ -31,14 +31,15 @@ def assert_made_tokens_are_the_models(folder, conversation):
 
 
 @pytest.mark.parametrize("calls", [60, pytest.param(1000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("is_forced", [True, False], ids=["guessing", "running-ahead"])
 @pytest.mark.parametrize(
     ("family", "source"), [("attention", "head"), ("window", "ngrams"), ("hybrid", "head"), ("hybrid", "draft")]
 )
-def test_random_calls(folder_of, family, source, calls):
+def test_random_calls(folder_of, family, source, is_forced, calls):
     folder, random = folder_of(family, with_head=source == "head"), np.random.default_rng(calls)
     draft = folder_of(family, seed=5) if source == "draft" else None
     sizes = {"conversations": 3, "capacity": CAPACITY, "prompt_chunk": 16, "draft_tokens": 3}
-    generator = open_generator(folder, Speculation.AUTO, draft=draft, always_speculate=True, **sizes)
+    generator = open_generator(folder, Speculation.AUTO, draft=draft, always_speculate=is_forced, **sizes)
     generator.prepare()
     for _ in range(calls):
         conversation = generator[random.integers(len(generator))]
@@ -47,12 +48,13 @@ def test_random_calls(folder_of, family, source, calls):
             change(generator, conversation, random)
         if conversation.state != ReplyState.UNDER_WAY and 0 < conversation.length < CAPACITY and random.random() < 0.7:
             count = min(random.integers(12), CAPACITY - conversation.length)
-            conversation.reply(count, allowed_tokens=ALLOWED, temperature=TEMPERATURE, end_tokens=[], seed=int(count))
+            ends = [] if is_forced or count % 2 else ALLOWED[:1]
+            conversation.reply(count, allowed_tokens=ALLOWED, temperature=TEMPERATURE, end_tokens=ends, seed=int(count))
         if random.random() < 0.5:
             generator.advance()
-        for _ in range(random.integers(12)):
+        for _ in range(random.integers(12 if is_forced else 2)):
             generator.step(0)
     finish(generator)
     for conversation in generator:
         assert_made_tokens_are_the_models(folder, conversation)
-    assert generator.statistics()["guesses_accepted"] > 0
+    assert generator.statistics()["guesses_accepted" if is_forced else "tokens_generated"] > 0

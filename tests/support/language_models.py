@@ -209,7 +209,7 @@ def edited(source, target, edit):
     return target
 
 
-def shorten_rotary_tables(graph):
+def shorten_rotary_tables(graph, rows=16):
     for tensor in graph.initializer:
         if tensor.dims[:1] == [CONTEXT]:
-            tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor)[:16], tensor.name))
+            tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor)[:rows], tensor.name))
