@@ -203,6 +203,9 @@ class MicrosoftExperts {
            c_.fixed(c_.input(weights_input(1)).shape[1]) != width_;
   }
 
+  // Then the shapes do not show the layout.
+  bool is_square() const { return first_lines_ == width_ && inner_ == width_; }
+
   Expr activated(const Expr& x) const {
     const std::string name = c_.text("activation_type", "relu");
     const Expr positive = maximum(x, like(x, 0));
@@ -265,6 +268,8 @@ class MicrosoftExperts {
                           .block = c_.integer("block_size", 0),
                           .zero = int64_t{1} << (bits - 1)};
     const int64_t prepacked = c_.integer("weights_prepacked", -1);
+    if (prepacked == -1 && is_square())
+      c_.reject("square weights may be raw or prepacked for the CUDA provider; set weights_prepacked to 0 or 1");
     if (prepacked == 1 || (prepacked == -1 && has_transposed_shapes())) {
       if (bits == 3) c_.reject("weights of 3 bits cannot be prepacked");
       projection.weights = from_cutlass_order(c_, projection.weights, bits, true);
@@ -311,7 +316,8 @@ class MicrosoftExperts {
   Projection fp4_codes(int layer, const Shape& shape) {
     const int input = weights_input(layer);
     const bool is_mx = kind_ == "fp4";
-    const bool is_transposed = is_mx ? has_transposed_shapes() : c_.integer("weights_prepacked", -1) != 1;
+    const bool is_transposed =
+        is_mx ? is_square() || has_transposed_shapes() : c_.integer("weights_prepacked", -1) != 1;
     const Shape stored = is_transposed ? Shape{experts_, shape[2], shape[1]} : shape;
     if (!stored[2].is_multiple_of(2)) c_.reject("{} codes of 4 bits do not fill whole bytes", stored[2]);
     const Operand codes = as_codes(c_, codes_in(input, stored, 4, "an expert's weights"), DType::F4E2M1);

@@ -174,6 +174,7 @@ class Experts:
         check_plan(folder, self.model(), *feed_sets, reference=self.reference, **options)
 
 
+SILU = {"activation_type": "silu"}
 ON_CPU = {
     "swiglu": {},
     "gpt-oss": {"attributes": SWIGLU | {"activation_alpha": 1.702, "activation_beta": 1.0, "swiglu_limit": 0.7}},
@@ -195,6 +196,14 @@ FORMS = ON_CPU | {
     "int4-cutlass": {"kind": "int", "is_prepacked": True, "inner": 128},
     "int8-cutlass": {"kind": "int", "is_prepacked": True, "bits": 8, "block": 64},
     "mxfp4": {"kind": "fp4", "inner": 128},
+    "mxfp4-square": {"kind": "fp4", "inner": 128, "attributes": SILU},
+    "int4-square-raw": {"kind": "int", "inner": 128, "attributes": SILU | {"weights_prepacked": 0}},
+    "int4-square-cutlass": {
+        "kind": "int",
+        "inner": 128,
+        "is_prepacked": True,
+        "attributes": SILU | {"weights_prepacked": 1},
+    },
     "nvfp4": {"kind": "nvfp4"},
     "fp8-squares": {"kind": "fp8", "block": 48},
     "fp8": {"kind": "fp8", "block": 0},
@@ -269,6 +278,11 @@ def test_more_choices_than_experts_are_refused():
     experts = Experts(chosen=6)
     with pytest.raises(Exception, match="k is 6, and there are 5 experts"):
         kiln_session(experts.model()).run(None, experts.feeds(1))
+
+
+def test_square_weights_of_unknown_layout_are_refused():
+    with pytest.raises(Exception, match="set weights_prepacked to 0 or 1"):
+        kiln_session(Experts(SILU, "int", inner=128).model())
 
 
 def trt_model(experts, **attributes):

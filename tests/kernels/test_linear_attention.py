@@ -259,3 +259,9 @@ def test_a_nan_reaches_no_earlier_token(tmp_path, rule, operand):
     operands, attributes = linear_layer(37, rule=rule)
     operands[operand][1, 25, 3] = np.nan
     check_on_cpu(tmp_path, "LinearAttention", operands, attributes)
+
+
+def test_scores_beyond_fp16(tmp_path):
+    operands, attributes = linear_layer(8, rule="gated", sizes=(128, 16), heads=(1, 1, 1), batch=1)
+    operands[:4] = [operands[0] * 300, operands[0] * 300, operands[2] / 100, operands[3] * 0]
+    check_on_cpu(tmp_path, "LinearAttention", operands, attributes)

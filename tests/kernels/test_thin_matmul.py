@@ -88,6 +88,17 @@ def test_a_generic_plan_chooses_by_the_rows_of_each_run(tmp_path):
 
 
 @pytest.mark.simulator
+@pytest.mark.parametrize("limit", [0, 8192])
+@pytest.mark.parametrize("columns", [130, 131])
+def test_many_warps_share_the_depth_and_add_a_residual(tmp_path, columns, limit):
+    g = Graph()
+    x = g.input("x", np.float16, ["rows", 2080])
+    model = g.model(g.Add(linear(g, x, 2080, columns, 4), g.Slice(x, [2080 - columns], [2080], [1])))
+    feeds = [rows_of(rows, 2080) for rows in (1, 0, 9, 16)]
+    check_plan(tmp_path, model, *feeds, specialize=False, nv_max_shared_mem_size=limit)
+    assert "thin_matmul" in kernels(tmp_path)[0]
+
+
 def test_a_generic_plan_pads_one_row_to_eight():
     session = kiln_session(layer(1024, 256, 4), kiln_specialize="none")
     cuda.reset_counts()

@@ -442,14 +442,17 @@ class ChunkScan {
 
     for_each_sum(results, [&](const Value& result, int, int own) { return result * exp_of(own_decays[own]); });
 
-    // In the products that follow, a NaN would reach earlier tokens, and a large number would overflow.
+    add_scores(updates, results);
+
+    // In these products a NaN reaches earlier tokens, and a large update or score overflows. The token loop then takes
+    // over.
     const float largest = type_ == DType::F16 ? kLargestHalf : std::numeric_limits<float>::max();
     Value is_moderate = true;
     for (const ptx::Variable& update : updates.all()) is_moderate = is_moderate & (ptx::abs(update.get()) <= largest);
     for (const ptx::Variable& result : results.all())
       is_moderate = is_moderate & (ptx::abs(result.get()) <= std::numeric_limits<float>::max());
     ptx::if_then((ptx::ballot(~is_moderate) == 0) & (taken.get() == first), [&] {
-      add_updates(stage, columns, tokens, updates, results);
+      finish_chunk(stage, columns, tokens, updates, results);
       taken.set(first + kChunkTokens);
     });
   }
@@ -460,17 +463,20 @@ class ChunkScan {
     }
   }
 
-  // To the results, which it writes, and to the state.
-  void add_updates(const ptx::Address& stage, StateStrip::Reader columns, const Values& tokens,
-                   const Accumulators& updates, const Accumulators& results) const {
-    const Accumulators& state = strip_.state();
-    const Values own_decays = own_entries(decays(stage));
+  void add_scores(const Accumulators& updates, const Accumulators& results) const {
     Values scores;
     for (const int own_row : {0, 1}) {
       for (const Value& word : ptx::pack(own_entries(scores_ + Accumulators::row_of(own_row) * kMatrixPitch), type_))
         scores.push_back(word);
     }
     ptx::multiply(results, ptx::as_left(updates, 0, type_), scores, type_);
+  }
+
+  // Writes the results, and adds the updates to the state.
+  void finish_chunk(const ptx::Address& stage, StateStrip::Reader columns, const Values& tokens,
+                    const Accumulators& updates, const Accumulators& results) const {
+    const Accumulators& state = strip_.state();
+    const Values own_decays = own_entries(decays(stage));
     for (int own = 0; own < kOwnTokens; ++own) {
       strip_.write(columns, tokens[own], 0, {results.at(0, own).get(), results.at(1, own).get()},
                    tokens[own] < strip_.tokens());

@@ -407,14 +407,17 @@ ThinTiling with_slices(ThinTiling tiling, const ThinShape& shape, int slices) {
 }
 
 // For so many teams.
-ThinTiling filling_the_gpu(ThinTiling tiling, const ThinShape& shape, double teams, const Machine& machine) {
+ThinTiling filling_the_gpu(ThinTiling tiling, const ThinShape& shape, double teams, const Target& target) {
   constexpr int kWantedWarps = 16;  // of each processor
   constexpr int kMostSlices = 16;
   const auto warps = [&] { return teams * static_cast<double>(tiling.line_blocks(shape)) * tiling.warps; };
   while (tiling.slices < kMostSlices && 2 * tiling.slices <= shape.steps &&
-         warps() < kWantedWarps * machine.processors) {
-    tiling.slices *= 2;
-    tiling.warps = std::max(tiling.warps, tiling.slices);
+         warps() < kWantedWarps * target.machine.processors) {
+    ThinTiling finer = tiling;
+    finer.slices *= 2;
+    finer.warps = std::max(finer.warps, finer.slices);
+    if (finer.shared_bytes(shape) > target.shared_bytes_per_block) break;
+    tiling = finer;
   }
   return with_slices(tiling, shape, tiling.slices);
 }
@@ -490,7 +493,7 @@ Dim has_full_teams(const ThinShape& shape) {
 ThinTiling for_few_routed_rows(const ThinShape& shape, const StepContext& context) {
   const ThinTiling form{{1, 1, 1, 1}};
   const double rows = shape.rows.is_constant() ? context.count(shape.rows) : kMostLooseRows / 2.0;
-  return filling_the_gpu(form, shape, busy_teams(form, shape, rows), context.machine());
+  return filling_the_gpu(form, shape, busy_teams(form, shape, rows), context.target());
 }
 
 ThinTiling for_full_teams(const ThinShape& shape, const StepContext& context) {
@@ -578,7 +581,7 @@ void add_thin_alternative(StepContext& context) {
   const Dim has_many_rows = clamp(shape.rows - kRowTiles * kTileRows, 0, 1);
   if (is_small || has_many_rows.is_constant()) return;
   context.launch_only_if(has_many_rows);
-  const ThinTiling tiling = filling_the_gpu({{kRowTiles, 1, 1, 1}}, shape, 1, context.machine());
+  const ThinTiling tiling = filling_the_gpu({{kRowTiles, 1, 1, 1}}, shape, 1, context.target());
   ThinKernel(shape, tiling, std::nullopt, resources_of(tiling, shape, context), context).generate(1 - has_many_rows);
 }
 
