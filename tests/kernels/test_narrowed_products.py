@@ -192,6 +192,15 @@ def test_terms_that_all_underflow_in_one_direction(tmp_path, case, tactic, side)
 
 
 @each_kernel(Product, Convolution)
+def test_outlier_channels_are_no_reason_to_redo(tmp_path, case, tactic):
+    x, weights = operands(case)
+    channels = np.arange(x.shape[1])
+    outlier = np.where(channels == 3, 100, 1)
+    assert not Runner(tmp_path / "rows", case, tactic, weights).check(x * along_depth(case, 0, outlier))
+    assert not Runner(tmp_path / "weights", case, tactic, weights * along_depth(case, 1, outlier)).check(x)
+
+
+@each_kernel(Product, Convolution)
 def test_dead_channels_are_no_reason_to_redo(tmp_path, case, tactic):
     x, weights = operands(case)
     factors = np.where(np.arange(x.shape[1]) % 3, 1, 2.0 ** random([x.shape[1]], np.int32, low=-60, high=-20))

@@ -1,48 +1,36 @@
 #include "kernels/loops/narrowed_summation.hpp"
 
-#include <algorithm>
-#include <bit>
 #include <limits>
 
+#include "base/integer.hpp"
 #include "kernels/sinks/epilogue.hpp"
 #include "ptx/threads.hpp"
 
 namespace kiln {
-namespace {
-
-// A longer row can lose more to underflow, and a block that has seen only one tile needs room for outliers.
-float fitted_peak_of(const Product& product) {
-  if (product.left.inverse_scales) return kRowPeak;
-  return std::min(static_cast<float>(std::bit_floor(static_cast<unsigned>(product.depth.constant()))), kRowPeak) / 2;
-}
-
-}  // namespace
 
 NarrowedSummation::NarrowedSummation(Frame& frame, std::span<const Product> products, const ptx::Accumulators& sums)
-    : frame_(frame),
-      products_(products),
-      sums_(sums),
-      summation_(sums, Sums::Promoted, DType::F16),
-      fitted_peak_(fitted_peak_of(products[0])) {
+    : frame_(frame), products_(products), sums_(sums), summation_(sums, Sums::Promoted, DType::F16) {
   summation_.keep_last_slice();
   summation_.ignore_zero_columns();
 }
 
 void NarrowedSummation::start(const ptx::Address& scratch) {
-  left_.fit_scale(block_maximum(frame_, scratch, left_.loaded_peak()), fitted_peak_);
+  left_.fit_scale(block_maximum(frame_, scratch, left_.loaded_peak()), kRowPeak);
   left_.store();
 }
 
 void NarrowedSummation::end(const ptx::Address& scratch) { peak_.set(block_maximum(frame_, scratch, peak_.get())); }
 
-// At worst all errors have one direction. Each element of a row may lose the most, and one of every eight twice that
-// for the bit that it keeps. So may each step's sum, which is of eight terms or more.
+// At worst all errors have one direction, and each element of a row and each step's sum loses the most.
 ptx::Value NarrowedSummation::has_underflowed(const Place& place) {
-  const auto depth = static_cast<float>(products_[0].depth.constant());
-  const float of_row = kMostUnderflow * (depth * 9 / 8 * kWeightPeak + depth / 8) / kUnderflowShare;
-  ptx::Values of_columns = column_records(place, &Product::Operand::losses, -std::numeric_limits<float>::infinity());
-  for (ptx::Value& limit : of_columns) limit = limit * (peak_.get() * (1 / kUnderflowShare));
-  return summation_.has_result_below(ptx::Values(2 * sums_.row_tiles(), of_row), of_columns);
+  const int64_t steps = ceil_div(products_[0].depth.constant(), frame_.context().target().has_async_copy() ? 16 : 8);
+  const ptx::Values masses = column_records(place, &Product::Operand::masses, 0);
+  ptx::Values limits = column_records(place, &Product::Operand::losses, -std::numeric_limits<float>::infinity());
+  for (size_t column = 0; column < limits.size(); ++column)
+    limits[column] = ptx::fma(limits[column], peak_.get() * (1 / kUnderflowShare),
+                              masses[column] * (kMostUnderflow / kUnderflowShare));
+  const float of_sums = static_cast<float>(steps) * (kMostUnderflow / kUnderflowShare);
+  return summation_.has_result_below(ptx::Values(2 * sums_.row_tiles(), of_sums), limits);
 }
 
 void NarrowedSummation::finish(const Place& place, const ptx::Body& redo) {

@@ -47,8 +47,7 @@ class NarrowedSummation {
   std::span<const Product> products_;
   const ptx::Accumulators& sums_;
   Summation summation_;
-  float fitted_peak_;
-  ptx::Variable peak_{fitted_peak_};  // of the left operand, as scaled
+  ptx::Variable peak_{kRowPeak};  // of the left operand, as scaled
   NarrowingCopies left_{peak_};
 };
 

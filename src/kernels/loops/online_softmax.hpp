@@ -19,9 +19,9 @@ class OnlineSoftmax {
 
   OnlineSoftmax(const Expr& score, int row_tiles);
 
-  // Makes a row's largest weight at least 16 rather than 1, so that F16 holds smaller ones. Rescaling is less rare
+  // Makes a row's largest weight at least 32 rather than 1, so that F16 holds smaller ones. Rescaling is less rare
   // then.
-  void lift_weights() { least_exponent_ = 4; }
+  void lift_weights() { least_exponent_ = kLargestExponent - 1; }
 
   // If the score is only a factor times the product, the product may stand for it.
   bool takes_products() const { return scale_.has_value(); }

@@ -132,14 +132,22 @@ ptx::Value Summation::slice_peak(int column) const {
   return ptx::unpack(Values{slice_peaks_[column / 2].get()}, DType::F16, 2)[column % 2];
 }
 
+// A magnitude that those of a result's terms add up to at least.
+ptx::Value Summation::evidence(int row, int column) const {
+  const ptx::Variable& sum = sums_.at(row, column);
+  if (last_slice_.empty()) return ptx::abs(sum.get());
+  const auto number = static_cast<size_t>(&sum - sums_.all().data());
+  const Values last = ptx::unpack(Values{last_slice_[number / 2].get()}, DType::F16, 2);
+  return ptx::max(ptx::abs(sum.get()), ptx::abs(last[number % 2]));
+}
+
 ptx::Value Summation::has_small_line(const ptx::Value& least) const {
-  const auto size_at = [&](int row, int column) { return ptx::abs(sums_.at(row, column).get()); };
   const ptx::Value lane = ptx::lane_index();
   ptx::Value has_small_row = false;
   ptx::Value has_left = false;
   for (int row = 0; row < 2 * sums_.row_tiles(); ++row) {
     Values sizes;
-    for (int column = 0; column < 2 * sums_.column_tiles(); ++column) sizes.push_back(size_at(row, column));
+    for (int column = 0; column < 2 * sums_.column_tiles(); ++column) sizes.push_back(evidence(row, column));
     const ptx::Value is_loaded = has_bits(row_bits_[row].get());
     has_small_row = has_small_row | (is_loaded & ~any_of(ptx::fold(sizes, ptx::max) >= least, 0xf, lane / 4 * 4));
     has_left = has_left | is_loaded;
@@ -149,22 +157,18 @@ ptx::Value Summation::has_small_line(const ptx::Value& least) const {
   for (const ptx::Variable& bits : column_bits_) has_right = has_right | has_bits(bits.get());
   for (int column = 0; column < 2 * sums_.column_tiles(); ++column) {
     ptx::Value peak = slice_peaks_.empty() ? ptx::Value(0.0F) : slice_peak(column);
-    for (int row = 0; row < 2 * sums_.row_tiles(); ++row) peak = ptx::max(size_at(row, column), peak);
+    for (int row = 0; row < 2 * sums_.row_tiles(); ++row) peak = ptx::max(evidence(row, column), peak);
     has_small_column = has_small_column | (is_column_loaded(column) & ~any_of(peak >= least, 0x11111111, lane % 4));
   }
   return (has_small_row & (ptx::ballot(has_right) != 0)) | (has_small_column & (ptx::ballot(has_left) != 0));
 }
 
 ptx::Value Summation::has_result_below(const Values& row_limits, const Values& column_limits) const {
-  const Values last = ptx::unpack(ptx::get_all(last_slice_), DType::F16, static_cast<int>(sums_.all().size()));
   ptx::Value is_below = false;
   for (int row = 0; row < 2 * sums_.row_tiles(); ++row) {
     Values margins;
-    for (int column = 0; column < 2 * sums_.column_tiles(); ++column) {
-      const ptx::Variable& sum = sums_.at(row, column);
-      margins.push_back(ptx::max(ptx::abs(sum.get()), ptx::abs(last[&sum - sums_.all().data()])) -
-                        column_limits[column]);
-    }
+    for (int column = 0; column < 2 * sums_.column_tiles(); ++column)
+      margins.push_back(evidence(row, column) - column_limits[column]);
     is_below = is_below | (is_row_loaded(row) & (ptx::fold(margins, ptx::min) < row_limits[row]));
   }
   return is_below;

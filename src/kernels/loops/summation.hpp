@@ -49,6 +49,7 @@ class Summation {
   ptx::Value is_row_loaded(int row) const;
   ptx::Value is_column_loaded(int column) const;
   ptx::Value loaded_rows() const;
+  ptx::Value evidence(int row, int column) const;
   ptx::Value column_peak(int column) const;
   ptx::Value slice_peak(int column) const;
   ptx::Value is_beyond_chance(const ptx::Value& cancelled_columns) const;

@@ -36,7 +36,7 @@ Product::Operand narrow(StepContext& context, const Product& product, const Prod
   const bool is_weights = row_axis == kColumnAxis;
   const RowTeam team(product.depth);
 
-  Frame frame(context, {.threads = team.threads() * team.rows_in_block(), .shared_bytes = 2 * team.warps * 4});
+  Frame frame(context, {.threads = team.threads() * team.rows_in_block(), .shared_bytes = 3 * team.warps * 4});
   const auto index = [&](const ptx::Value& value) { return ptx::convert(value, frame.index_type()); };
   const ptx::Value number = index(ptx::block_index()) * team.rows_in_block() + index(ptx::warp_index() / team.warps);
   const ptx::Value exists = number < frame.size(rows);
@@ -54,10 +54,11 @@ Product::Operand narrow(StepContext& context, const Product& product, const Prod
                 from.element(thread, copies.source_bytes()) + first * copies.source_bytes(),
                 exists & (thread < team.chunks - first), true, false, kChunkBytes);
   }
-  const ptx::Address scratch = frame.allocate(2 * team.warps * 4);
+  const ptx::Address scratch = frame.allocate(3 * team.warps * 4);
   const ptx::Value peak = team.warps == 1 ? ptx::reduce_lanes(copies.loaded_peak(), ptx::max)
                                           : block_maximum(frame, scratch, copies.loaded_peak());
   copies.fit_scale(peak, is_weights ? kWeightPeak : kRowPeak);
+  const ptx::Value mass = is_weights ? copies.loaded_mass() : 0.0F;
   copies.store();
   const auto record = [&](const ptx::Value& of_row) {
     const BufferId records = context.add_scratch(rows * size_of(DType::F32));
@@ -68,9 +69,12 @@ Product::Operand narrow(StepContext& context, const Product& product, const Prod
   Product::Operand copy{elements, (axes[kBatchAxis] * count + axes[row_axis]) * product.depth,
                         record(copies.inverse_scale())};
   if (is_weights) {
-    const ptx::Value loss = team.warps == 1 ? ptx::reduce_lanes(copies.loss(), std::plus<>())
-                                            : block_total(frame, scratch + team.warps * 4, copies.loss());
-    copy.losses = record(ptx::select(peak == 0.0F, -std::numeric_limits<float>::infinity(), loss));
+    const auto total = [&](const ptx::Value& own, int number) {
+      return team.warps == 1 ? ptx::reduce_lanes(own, std::plus<>())
+                             : block_total(frame, scratch + number * team.warps * 4, own);
+    };
+    copy.masses = record(total(mass, 1));
+    copy.losses = record(ptx::select(peak == 0.0F, -std::numeric_limits<float>::infinity(), total(copies.loss(), 2)));
   }
   frame.finish("narrow_rows", {ceil_div(rows, team.rows_in_block()), 1, 1});
   return copy;

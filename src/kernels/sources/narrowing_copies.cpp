@@ -51,6 +51,15 @@ ptx::Value NarrowingCopies::loaded_peak() const {
   return peak;
 }
 
+ptx::Value NarrowingCopies::loaded_mass() const {
+  ptx::Value mass = ptx::Value::real(ptx::Type::F32, 0);
+  for (const Chunk& chunk : loaded_) {
+    mass = mass + ptx::abs(chunk.elements[0]);
+    for (const ptx::Value& element : chunk.elements) mass = mass + ptx::abs(element);
+  }
+  return scaled(mass);
+}
+
 // An operand that is too large for any scale gets none, so that it overflows and is noticed.
 void NarrowingCopies::fit_scale(const ptx::Value& typical_peak, float fitted_peak) {
   constexpr float kMostScale = 0x1p96F;  // so that unscaling by one operand stays within range

@@ -11,9 +11,9 @@ namespace kiln {
 
 // The powers of two that scaling puts an operand's peak just below. A slice's sum of products must stay within F16.
 // Weights get the least, because what they lose to underflow is measured, and what rows lose is only bounded.
-inline constexpr float kWeightPeak = 1;
-inline constexpr float kRowPeak = 512;
-inline constexpr float kValuePeak = 32;  // of attention
+inline constexpr float kWeightPeak = 4;
+inline constexpr float kRowPeak = 128;
+inline constexpr float kValuePeak = 16;  // of attention
 
 inline constexpr float kMostUnderflow = 0x1p-25F;  // of one rounding to F16
 // A result may lose this share of its terms' magnitudes to each kind of underflow.
@@ -42,6 +42,8 @@ class NarrowingCopies : public ptx::ChunkCopies {
             bool is_reread, const ptx::Value& bytes) override;
   // Of what the thread has loaded and not yet stored.
   ptx::Value loaded_peak() const;
+  // Likewise, as scaled: the sum of the magnitudes, with each chunk's first twice, since that one meets a kept bit.
+  ptx::Value loaded_mass() const;
   // Without this, the scale is one. Before the first store, and in a scope that outlasts the last. All threads must
   // give the same magnitude.
   void fit_scale(const ptx::Value& typical_peak, float fitted_peak);

@@ -26,6 +26,7 @@ struct Product {
     ValueId value;                           // or a buffer of the step's own
     Dim offset;                              // of a row, in the axes of the group; with a window, only the batch's part
     std::optional<BufferId> inverse_scales;  // of a copy narrowed to F16: an F32 a row
+    std::optional<BufferId> masses;          // likewise, of weights: NarrowingCopies::loaded_mass, as scaled
     std::optional<BufferId> losses;  // likewise, to underflow, if it is of weights; -infinity for a row of zeros
   };
 
