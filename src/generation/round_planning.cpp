@@ -1,5 +1,6 @@
 // What a generator runs in a round: chunks of prompts, the draft's guesses, and one batch of all that are decoding.
 #include <algorithm>
+#include <cmath>
 
 #include "generation/generator.hpp"
 #include "generation/ngrams.hpp"

@@ -76,7 +76,7 @@ class ExecutionPool final : MemoryHolder, VariantHolder {
   std::vector<Slot> slots_;
   std::vector<Fault> faults_;
   std::atomic<bool> may_have_faults_ = false;  // from the first run whose kernels can report any
-  std::optional<Stopwatch> since_freed_;  // until that memory is trimmed
+  std::optional<Stopwatch> since_freed_;       // until that memory is trimmed
 };
 
 }  // namespace kiln
