@@ -19,6 +19,7 @@ from support.generation import (
     prompt,
     reference_of,
     say,
+    scores_of,
     transitions,
 )
 from support.language_models import built_smol, write_markov_model
@@ -217,3 +218,17 @@ def test_with_real_weights_greedy_speculation_gives_the_greedy_text(tmp_path_fac
         assert_follows_the_model(folder, generator[0], 8, margin=0.1)
     print(f"\n{tokenizer.decode(replies[1])!r}: {generator.statistics()}")
     assert replies[0] == replies[1] and generator.statistics()["guesses_accepted"] > 0
+
+
+@pytest.mark.parametrize("weights", ["seeded", pytest.param("real", marks=[pytest.mark.full, pytest.mark.gpu])])
+def test_two_tokens_of_one_run_have_the_models_joint_distribution(tiny_model, tmp_path_factory, weights):
+    folder = built_smol("cuda-int4", tmp_path_factory) if weights == "real" else tiny_model
+    settings, start = {"allowed_tokens": FEW, "temperature": 6}, (FEW * 3)[:-1]
+    logits = [reference_of(folder).logits([*start, first])[-2:] for first in FEW]
+    chances = np.array([[chances_of(scores_of(row, start, **settings))[FEW] for row in rows] for rows in logits])
+    generator, counts = speculating(folder), np.zeros([3, 3])
+    for seed in range(4000 if weights == "real" else 150):
+        generator[0].tokens = start
+        counts[tuple(FEW.index(token) for token in say(generator[0], 2, seed=seed, **settings))] += 1
+    assert_drawn_from(counts.reshape(1, -1), (chances[0, 0, :, None] * chances[:, 1]).reshape(1, -1))
+    assert_some_guesses_were_right_and_some_wrong(generator)
