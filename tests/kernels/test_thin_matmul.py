@@ -87,7 +87,6 @@ def test_a_generic_plan_chooses_by_the_rows_of_each_run(tmp_path):
     assert kernels(tmp_path) == ["matmul thin_matmul"]
 
 
-@pytest.mark.simulator
 @pytest.mark.parametrize("limit", [0, 8192])
 @pytest.mark.parametrize("columns", [130, 131])
 def test_many_warps_share_the_depth_and_add_a_residual(tmp_path, columns, limit):
@@ -99,6 +98,7 @@ def test_many_warps_share_the_depth_and_add_a_residual(tmp_path, columns, limit)
     assert "thin_matmul" in kernels(tmp_path)[0]
 
 
+@pytest.mark.simulator
 def test_a_generic_plan_pads_one_row_to_eight():
     session = kiln_session(layer(1024, 256, 4), kiln_specialize="none")
     cuda.reset_counts()
