@@ -23,7 +23,8 @@ void NarrowedSummation::end(const ptx::Address& scratch) { peak_.set(block_maxim
 
 // At worst all errors have one direction, and each element of a row and each step's sum loses the most.
 ptx::Value NarrowedSummation::has_underflowed(const Place& place) {
-  const int64_t steps = ceil_div(products_[0].depth.constant(), frame_.context().target().has_async_copy() ? 16 : 8);
+  // Before sm_80, an instruction sums half as many terms.
+  const int64_t steps = ceil_div(products_[0].depth.constant(), frame_.context().target().sm >= 80 ? 16 : 8);
   const ptx::Values masses = column_records(place, &Product::Operand::masses, 0);
   ptx::Values limits = column_records(place, &Product::Operand::losses, -std::numeric_limits<float>::infinity());
   for (size_t column = 0; column < limits.size(); ++column)

@@ -43,9 +43,9 @@ class Engine {
   // InvalidArgument. Call it after synchronising the stream. It gives each fault once, and calls the driver only if
   // there is one.
   std::optional<std::string> take_fault(CUstream stream);
-  bool may_have_faults() const;  // false until a run has had kernels that can report one
   // The same for a run on any stream, which may be gone by now.
   std::optional<std::string> take_any_fault();
+  bool may_have_faults() const;  // false until a run has had kernels that can report one
 
   // Whether no compiling or tuning is under way or waiting.
   bool settled() const;
