@@ -1,6 +1,5 @@
 """Tiny models of each family, as GenAI's model builder writes them by default, against PyTorch."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 
 from support import kiln_session, partitions
+from support.language_models import prebuilt
 
 pytestmark = pytest.mark.full
 FAMILIES = ["qwen3", "qwen35", "qwen35_experts", "qwen25_vl", "qwen3_vl", "gemma3", "gemma4", "gemma4_experts"]
@@ -19,11 +19,8 @@ RUNS, WINDOW, CAPACITY = (19, 1, 1, 4, 1, 1), 8, 64
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     """The folder `families` in KILN_TEST_MODELS, or else built now."""
-    if models := os.environ.get("KILN_TEST_MODELS"):
-        folder = Path(models) / "families"
-        return folder if folder.is_dir() else pytest.skip(f"KILN_TEST_MODELS lacks {folder.name}")
-    for package in ("onnx_ir", "onnxruntime_genai", "torch", "transformers"):
-        pytest.importorskip(package)
+    if folder := prebuilt("families"):
+        return folder
     folder = tmp_path_factory.mktemp("families")
     subprocess.run(
         [sys.executable, "-I", Path(__file__).parents[1] / "support" / "build_families.py", folder], check=True

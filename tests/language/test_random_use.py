@@ -31,7 +31,7 @@ def assert_made_tokens_are_the_models(folder, conversation):
 
 
 @pytest.mark.parametrize("calls", [60, pytest.param(1000, marks=pytest.mark.full)])
-@pytest.mark.parametrize("is_forced", [True, False], ids=["guessing", "running-ahead"])
+@pytest.mark.parametrize("is_forced", [True, False], ids=["always-guessing", "by-the-policy"])
 @pytest.mark.parametrize(
     ("family", "source"), [("attention", "head"), ("window", "ngrams"), ("hybrid", "head"), ("hybrid", "draft")]
 )

@@ -30,13 +30,20 @@ CHARACTERS = [chr(code) for code in range(ord("!"), ord("~") + 1)] + ["Ġ", "Ċ"
 VOCABULARY = len(CHARACTERS) + 1
 
 
-def built_smol(build, tmp_path_factory):
-    """The folder smol-BUILD in KILN_TEST_MODELS, or else built once in a run of the tests."""
+def prebuilt(name):
+    """That folder of KILN_TEST_MODELS, or None if the model builder can make it here. Otherwise the test is skipped."""
     if models := os.environ.get("KILN_TEST_MODELS"):
-        folder = Path(models) / f"smol-{build}"
+        folder = Path(models) / name
         return folder if folder.is_dir() else pytest.skip(f"KILN_TEST_MODELS lacks {folder.name}")
     for package in ("onnx_ir", "onnxruntime_genai", "torch", "transformers"):
         pytest.importorskip(package)
+    return None
+
+
+def built_smol(build, tmp_path_factory):
+    """The folder smol-BUILD in KILN_TEST_MODELS, or else built once in a run of the tests."""
+    if folder := prebuilt(f"smol-{build}"):
+        return folder
     folder = tmp_path_factory.getbasetemp() / f"smol-{build}"
     if not (folder / "tokenizer.json").exists():  # which the builder writes last
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", SMOL, "-o", folder]
