@@ -105,7 +105,7 @@ void split(Graph& graph, Node& node, const Target& target, const TypicalSizes& t
   const bool grows = !is_whole && may_starve(graph, reduce, length, width, enough_rows);
   const int64_t unsplit_blocks = deferred.empty() ? blocks : typical(loops.digits.count(rows));
   const bool starves = 2 * unsplit_blocks < processors && work * blocks >= kStarvingElements / 2;
-  const bool is_enough = !starves && (work <= kElementsPerBlock || blocks >= 2 * processors);
+  const bool is_enough = !starves && (work <= kElementsPerBlock || unsplit_blocks >= 2 * processors);
   if ((is_enough && !grows && !is_whole) || blocks == 0) return;
   const int64_t wide_blocks = loops.rows_are_contiguous ? blocks : ceil_div(typical(width), 4 * kCacheLineElements);
   const int64_t most = std::min(typical(length) * typical(width) / wide_blocks / kSmallestPiece,

@@ -17,6 +17,20 @@ Division split_multiples(const Dim& a, const Dim& b) {
   return {0, a};
 }
 
+// In `m * (x - d * q) + q`, where q is x / d, the two terms of q add up to one. Once m * x has gone as a multiple of b,
+// this takes the rest of the remainder out too.
+Division split_remainders(const Dim& a, const Dim& b) {
+  Dim whole = 0;
+  for (const Term& term : a.terms()) {
+    if (!b.is_constant() || term.coefficient >= -b.constant() || term.factors.size() != 1) continue;
+    const Dim quotient = Dim::of(term.factors[0]);
+    const bool stands_alone = ((a - quotient * term.coefficient).axes() & quotient.axes()) == 0;
+    if (term.factors[0]->kind == AtomKind::FloorDiv && quotient.axes() != 0 && stands_alone)
+      whole += quotient * floor_div(term.coefficient, b.constant());
+  }
+  return {whole, a - whole * b};
+}
+
 // floor_div(a, b), if it is the same whatever the axes and symbols are.
 std::optional<Dim> constant_quotient(const Dim& a, const Dim& b) {
   const Range range{lower_bound(a).range().min, upper_bound(a).range().max};
@@ -81,6 +95,8 @@ Dim floor_div(const Dim& a, const Dim& b) {
 
   const auto [whole, rest] = split_multiples(a, b);
   if (const std::optional<Dim> quotient = constant_quotient(rest, b)) return whole + *quotient;
+  if (const Division more = split_remainders(rest, b); more.quotient != 0)
+    return whole + more.quotient + floor_div(more.remainder, b);
   if (const std::optional<Dim> quotient = divide_in_two_steps(rest, b)) return whole + *quotient;
   return whole + make_atom(AtomKind::FloorDiv, 0, {rest, b}, quotient_range(rest, b));
 }

@@ -30,6 +30,13 @@ TEST(Dim, ReshapingThereAndBackLeavesNoDivision) {
   }
 }
 
+TEST(Dim, ARemainderBesideItsQuotientIsTakenApartAgain) {
+  const Dim number = Dim::axis(0, 20 * 1024);
+  const Dim transposed = mod(number, 20) * 1024 + floor_div(number, 20);
+  EXPECT_EQ(floor_div(transposed, 1024), mod(number, 20));
+  EXPECT_EQ(mod(transposed, 32), mod(floor_div(number, 20), 32));
+}
+
 TEST(Dim, BroadcastsOnlyWhereItMust) {
   const Dim both = broadcast(kBatch, kLength);
   EXPECT_EQ(broadcast(both, kBatch), both);
