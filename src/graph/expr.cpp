@@ -136,11 +136,37 @@ std::optional<Expr> apply_identity(Op op, const Expr& a, const Expr& b) {
   return std::nullopt;
 }
 
+// A choice between two places of a tensor that wraps around, as in a roll, is one load at a remainder.
+std::optional<Expr> as_wrapped_load(const Expr& condition, const Expr& if_true, const Expr& if_false) {
+  if (condition.op() != Op::Lt || !condition.operand(0).is_dim() || !condition.operand(1).is_dim() ||
+      if_true.op() != Op::Load || if_false.op() != Op::Load || if_true.id() != if_false.id()) {
+    return std::nullopt;
+  }
+  const std::optional<Index> before = position_of(if_true);
+  std::optional<Index> after = position_of(if_false);
+  for (size_t axis = 0; before && after && axis < before->size(); ++axis) {
+    const Dim& place = (*before)[axis];
+    const Dim period = place - (*after)[axis];
+    if (period == 0) continue;
+    (*after)[axis] = place;
+    if (after != before || !period.is_constant() ||
+        place - period != condition.operand(0).dim() - condition.operand(1).dim() || !provably_le(0, place) ||
+        !provably_lt(place, period * 2)) {
+      break;
+    }
+    std::vector<Expr> position(before->begin(), before->end());
+    position[axis] = mod(place, period);
+    return load(if_true.id(), if_true.storage_type(), std::move(position));
+  }
+  return std::nullopt;
+}
+
 Expr choose(Op op, const Expr& condition, const Expr& if_true, const Expr& if_false) {
   expect_type(condition, DType::Bool);
   expect_type(if_false, if_true.type());
   if (condition.op() == Op::Constant) return condition.is_constant(0) ? if_false : if_true;
   if (if_true == if_false) return if_true;
+  if (const std::optional<Expr> wrapped = as_wrapped_load(condition, if_true, if_false)) return *wrapped;
   return make({op, if_true.type(), {condition, if_true, if_false}});
 }
 

@@ -30,6 +30,24 @@ Size size_of(const Expr& expr) {
   return size;
 }
 
+// Whether a map is a box of another tensor, in the same type or a wider one.
+bool is_window(const Value& value, const Expr& body) {
+  if (!is_view(body) || (body.storage_type() != value.type && body.type() != value.type)) return false;
+  const Index position = *position_of(body);
+  const auto is_shifted = [](const Dim& place, const Dim& axis) { return (place - axis).axes() == 0; };
+  return std::ranges::equal(position, axes_of(value.shape), is_shifted);
+}
+
+// The body in place of a load of its map. Only a window can be read at a position that depends on data.
+Expr read_through(const Value& value, const Expr& body, const Expr& reader) {
+  if (is_view(reader)) return body.at(*position_of(reader));
+  const Index corner = *position_of(body.at(Index(value.shape.size())));
+  std::vector<Expr> position;
+  for (size_t axis = 0; axis < corner.size(); ++axis)
+    position.push_back(reader.operands()[axis] + cast(corner[axis], reader.operands()[axis].type()));
+  return load(body.id(), body.storage_type(), std::move(position));
+}
+
 // Works from the last node to the first, so that the readers of a map are nodes that stay.
 class Inliner {
  public:
@@ -139,7 +157,7 @@ class Inliner {
     const Value& stored = graph_[value];
     if (is_operand_of_tiles(value, reader) && (!is_plain_view(stored, body) || !stored.strides.empty())) return false;
     const std::vector<Expr> loads = loads_of(value, reader);
-    if (!std::all_of(loads.begin(), loads.end(), is_view)) return false;
+    if (!std::ranges::all_of(loads, is_view) && (is_constant_[value] || !is_window(stored, body))) return false;
     Size total{size.subexpressions * static_cast<int>(loads.size()), 0, size.index_depth};
     for (const Expr& expr : expressions_of(reader.primitive)) total.subexpressions += size_of(expr).subexpressions;
     for (const Expr& load : loads)
@@ -271,7 +289,7 @@ class Inliner {
       if (!is_possible(reader)) continue;
       for (Expr* expr : expressions_of(graph_.nodes[reader].primitive)) {
         *expr = rewrite(*expr, [&](const Expr& part) {
-          return part.op() == Op::Load && part.id() == value ? body.at(*position_of(part)) : part;
+          return part.op() == Op::Load && part.id() == value ? read_through(graph_[value], body, part) : part;
         });
       }
       note_reader(reader, sources);

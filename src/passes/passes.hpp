@@ -85,6 +85,13 @@ void inline_maps(Graph& graph, Inlining what, const TypicalSizes& typical);
 // room for the most, and their kernels read the count.
 void keep_counts_on_gpu(Graph& graph, const TypicalSizes& typical);
 
+// An F32 map that all its readers round to 16 bits is stored so.
+void store_as_read(Graph& graph);
+
+// Rows of an odd length are stored an element at a time. Where nothing shows it, a shallow product repeats its last
+// column until they are whole vectors.
+void widen_odd_products(Graph& graph);
+
 // Marks the maxima and minima of whole tensors that are best taken in passing, as dynamic quantisation's are.
 void mark_extremes(Graph& graph, const TypicalSizes& typical);
 

@@ -61,9 +61,11 @@ Plan compile_as(std::string_view stage, Graph graph, const Target& target, const
   if (options.fuse) pipeline.run("mark_extremes", mark_extremes, typical);
   pipeline.run("inline_maps", inline_maps, inlining, typical);
   if (options.fuse) pipeline.run("split_into_bands", split_into_bands, target, options.tactics.workspace_bytes);
+  if (options.fuse) pipeline.run("widen_odd_products", widen_odd_products);
   pipeline.run("assign_layouts", assign_layouts, typical);
   pipeline.run("pack_operands", pack_operands, Operands::All);
   pipeline.run("inline_into_packing", inline_maps, inlining, typical);
+  if (options.fuse) pipeline.run("store_as_read", store_as_read);
   if (options.fuse) pipeline.run("skip_masked_keys", skip_masked_keys, target, options.tactics);
   pipeline.run("split_reductions", split_reductions, target, typical,
                options.fuse ? test_for_column_statistics(graph, settings) : nullptr);

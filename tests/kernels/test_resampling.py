@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto
 
 from support import Graph, random
-from support.plans import check_plan, explain
+from support.plans import check_plan, explain, kernels
 
 WIDE_CONVERSION = re.compile(r"cvt\.\w+\.(f32\.[su]64|[su]64\.f32)|\.f64")
 
@@ -108,3 +108,21 @@ def test_one_kernel_writes_all_the_few_channels_of_a_large_image():
     x, flow = g.input("x", np.float32, [1, 3, 1080, 1920]), g.input("flow", np.float32, [1, 1080, 1920, 2])
     steps = explain(g.model(g.Conv(warped(g, x, flow), random([16, 8, 3, 3]))), kiln_card="rtx3060")
     assert sum(result["shape"] == [1, 8, 1080, 1920] for step in steps for result in step["results"]) == 1
+
+
+@pytest.mark.parametrize(("channels", "vectors"), [(48, 2), (128, 4)])
+def test_many_channels_last_share_their_coordinates(tmp_path, channels, vectors):
+    g, shape = Graph(), [2, 5, 7, channels]
+    planar = g.Transpose(g.input("x", np.float16, shape), perm=[0, 3, 1, 2])
+    y = g.Transpose(g.Resize(planar, None, np.float32([1, 1, 2, 1.75]), mode="linear"), perm=[0, 2, 3, 1])
+    check_plan(tmp_path, g.model(y), {"x": random(shape, np.float16)}, tactic=f"vectors={vectors}", tolerance=4e-3)
+
+
+@pytest.mark.parametrize("specialize", [False, True])
+def test_a_widened_slice_is_sampled_in_place(tmp_path, specialize):
+    g = Graph()
+    x, flow = g.input("x", np.float16, [1, 6, None, None]), g.input("flow", np.float32, [1, 9, 16, 2])
+    image = g.Cast(g.Slice(x, [2, 1, 3], [5, 99, -2], [1, 2, 3]), to=TensorProto.FLOAT)
+    feeds = {"x": random([1, 6, 10, 21], np.float16), "flow": random([1, 9, 16, 2], scale=0.8)}
+    check_plan(tmp_path, g.model(g.GridSample(image, flow)), feeds, specialize=specialize, tolerance=1e-4)
+    assert kernels(tmp_path) == ["pointwise"]

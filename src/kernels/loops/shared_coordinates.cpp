@@ -40,8 +40,11 @@ std::optional<SharedCoordinates> SharedCoordinates::of(const StepContext& contex
   if (self.channel_ < 0) return std::nullopt;
   const int64_t channels = self.digits_.extents[self.channel_].constant();
   if (self.has_channels_last()) {
-    if (channels > kMostChannels || channels % widest != 0) return std::nullopt;
-    self.vectors_ = static_cast<int>(channels / widest);
+    if (channels % widest != 0) return std::nullopt;
+    // The threads of a pixel should still fill two sectors with each access.
+    const int64_t vectors = channels / widest;
+    const int64_t most = vectors >= 4 * kShareOfMany ? kShareOfMany : 2;
+    self.vectors_ = static_cast<int>(channels <= kMostChannels ? vectors : std::gcd(vectors, most));
   } else {
     self.vectors_ = static_cast<int>(channels <= kMostChannels ? channels : std::gcd(channels, kShareOfMany));
   }
@@ -63,7 +66,8 @@ std::vector<Store> SharedCoordinates::stores(const Dim& thread, const Dim& lane,
   std::vector<Store> stores;
   for (int vector = 0; vector < vectors_; ++vector) {
     Index values = first;
-    values[channel_] = first[channel_] * own + (has_channels_last() ? vector * lanes + lane : Dim(vector));
+    values[channel_] = has_channels_last() ? (first[channel_] + rest.extents[channel_] * vector) * lanes + lane
+                                           : first[channel_] * own + vector;
     for (const Store& store : group_.stores) stores.push_back(at(at(store, digits_.axes), values));
   }
   return stores;
