@@ -25,6 +25,12 @@ struct PointwiseConfig {
 struct Strip {
   int rows = 1;
   int64_t spacing = 1;
+  int lines = 1;  // of such rows, along a second axis
+  int64_t line_spacing = 1;
+
+  int members() const { return rows * lines; }
+  // So many strips have rows without a gap.
+  int64_t period() const { return lines > 1 ? line_spacing / rows : spacing; }
 };
 
 struct RowConfig {
@@ -107,7 +113,8 @@ struct StreamConfig {
   int slices;  // warps that share a tile's depth
   int ahead;   // steps that a warp has on their way
   int rounds;
-  bool prefetches;  // the later rounds, into L2
+  bool prefetches;         // the later rounds, into L2
+  bool is_halved = false;  // tiles of 8 columns, for twice the blocks
 };
 
 struct FlashConfig {

@@ -20,7 +20,6 @@ bool erase_unless_all(std::vector<size_t>& order, const std::function<bool(size_
 // Whether a kernel would move many bytes on fewer than half of the processors. A generic plan's guess at its sizes may
 // be far too large, so there this is asked of the smallest that have so many bytes.
 bool starves(const Resources& resources, const Problem& problem, const Machine& machine) {
-  constexpr double kManyBytes = 4e6;
   constexpr double kLeastShare = 1.0 / 32;
   const bool is_guessed = !problem.settings.specialized && !product(problem.group.extents).is_constant();
   const double share = (kManyBytes - resources.weight_bytes) / std::max(resources.activation_bytes, 1.0);

@@ -123,12 +123,12 @@ Value largest_of_f16_pairs(std::span<const Value> pairs) {
   if (target().sm >= 80) {
     Values sizes;
     for (const Value& pair : pairs) sizes.push_back(pure("abs.f16x2", Type::U32, {to_register(pair)}));
-    return fold(sizes, [](const Value& a, const Value& b) { return pure("max.f16x2", Type::U32, {a, b}); });
+    return fold(sizes, [](const Value& a, const Value& b) { return pure("max.NaN.f16x2", Type::U32, {a, b}); });
   }
   Values largest(2, 0.0F);
   const Values halves = unpack(pairs, DType::F16, 2 * static_cast<int>(pairs.size()));
   for (size_t number = 0; number < halves.size(); ++number)
-    largest[number % 2] = max(abs(halves[number]), largest[number % 2]);
+    largest[number % 2] = max_or_nan(abs(halves[number]), largest[number % 2]);
   return pack(largest, DType::F16)[0];
 }
 

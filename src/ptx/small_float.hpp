@@ -22,7 +22,7 @@ Value multiply_f16_pairs(const Value& a, const Value& b);
 Value add_f16_pairs(const Value& a, const Value& b);
 Value subtract_f16_pairs(const Value& a, const Value& b);
 Value add_half_of_f16_pairs(const Value& a, const Value& b);  // a + b / 2
-Value largest_of_f16_pairs(std::span<const Value> pairs);     // the magnitudes, half by half; it ignores NaN
+Value largest_of_f16_pairs(std::span<const Value> pairs);     // the magnitudes, half by half, or NaN
 
 // An F32 as an I8 or a U8 in its register type, saturated, with NaN giving 0.
 Value to_byte(const Value& x, DType type, bool rounds_to_even);

@@ -74,6 +74,12 @@ Target geforce(int sm, const Card& card) {
   Machine& machine = target.machine;
   machine.l2_bytes_per_cycle = kL2BytesPerProcessor * card.processors;
   machine.l2_for_bands *= 2;  // assumed: only Hopper's L2 is two halves that each keep a copy
+  // Fitted to these cards' own tactics, on 48 of the H200's processors.
+  machine.global_lines = 0.6;
+  machine.latency.shuffle = 55;
+  machine.latency.barrier = 45;
+  machine.overlap.pipes = 3.4;
+  machine.overlap.blocks = 3;
   machine.warps = 48;
   machine.latency.crowding = target.dependent_launch ? kCrowdingCycles : 0;
   machine.blocks = sm >= 89 ? 24 : 16;

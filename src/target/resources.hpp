@@ -6,7 +6,8 @@
 
 namespace kiln {
 
-inline constexpr int kLineBytes = 128;  // of the caches
+inline constexpr int kLineBytes = 128;     // of the caches
+inline constexpr double kManyBytes = 4e6;  // a kernel that moves more should use half of the processors
 
 // What one block does in some stretch of a kernel.
 struct Work {

@@ -134,6 +134,8 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(op_type, weights):
         ("filters=16 patches=2", [2, 64, 20, 40], [12, 64, 2, 3], {"pads": [0, 3, 2, 1], "dilations": [2, 3]}),
         ("filters=32", [1, 16, 9, 30], [40, 16, 5, 1], {"pads": [2, 0, 2, 0]}),
         ("warps=2x2 filters=64", [1, 32, 9, 30], [70, 32, 1, 7], {"pads": [0, 3, 0, 3]}),
+        ("filters=24 depth=64", [2, 24, 17, 18], [24, 24, 3, 3], {"pads": [1, 1, 1, 1]}),
+        ("depth=32 patches=2", [1, 40, 9, 20], [16, 40, 3, 5], {"pads": [1, 2, 1, 2]}),
     ],
 )
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -145,6 +147,14 @@ def test_patches_by_lines(tmp_path, tactic, input_shape, weight_shape, attribute
 @pytest.mark.parametrize(("dtype", "tolerance"), [(ml_dtypes.bfloat16, None), (np.float32, "tf32")])
 def test_patches_by_lines_in_other_types(tmp_path, dtype, tolerance):
     check_conv(tmp_path, *CASES["3x3"], dtype, tactic="lines", kiln_precision="tf32", tolerance=tolerance)
+
+
+@pytest.mark.needs_sm(80)
+def test_padded_channels_take_nothing_from_the_next_pixel_or_tap(tmp_path):
+    g, w, x = Graph(), random([8, 24, 3, 3], np.float16, scale=0.1), random([1, 24, 12, 20], np.float16)
+    x[0, 0, 5, 9], w[3, 0, 1, 2] = np.nan, np.inf
+    model = g.model(g.Conv(g.input("x", np.float16, x.shape), w))
+    check_plan(tmp_path, model, {"x": x}, reference=lambda x: conv(x, w), tactic="lines")
 
 
 def doubled_and_convolved(declared, w, pads):
@@ -172,7 +182,9 @@ def test_a_small_doubled_image_is_not_worth_four_launches(tmp_path):
 
 
 @pytest.mark.needs_sm(86)
-@pytest.mark.parametrize(("taps", "dilation", "channels"), [(3, 1, 64), (7, 3, 32), (11, 5, 16), (2, 64, 48)])
+@pytest.mark.parametrize(
+    ("taps", "dilation", "channels"), [(3, 1, 64), (7, 3, 32), (11, 5, 16), (2, 64, 48), (5, 100, 24)]
+)
 @pytest.mark.parametrize("form", ["line", "row", "column"])
 @pytest.mark.parametrize("precision", ["tf32", "auto"])
 def test_one_dimension_goes_in_strips(tmp_path, taps, dilation, channels, form, precision):

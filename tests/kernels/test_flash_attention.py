@@ -200,3 +200,12 @@ def test_short_heads_of_a_window_are_read_where_they_lie(tmp_path, target_sm, sp
     options = {"tolerance": TOLERANCE[np.float16], "nv_target_sm": target_sm, "specialize": specialize}
     check_plan(tmp_path, g.model(g.MatMul(weights, v)), {"x": x}, reference=expected, **options)
     assert kernels(tmp_path) == ["attention"]
+
+
+@pytest.mark.parametrize("tactic", ["keys=16 warps=4x1", "keys=64 warps=4x1", "keys=64 warps=2x2"])
+@pytest.mark.parametrize(("keys", "head"), [(64, 10), (200, 32), (100, 32), (70, 16)])
+def test_a_bias_is_loaded_in_vectors_of_adjacent_keys(tmp_path, tactic, keys, head):
+    shapes = [[1, 2, 37, head], [1, 2, keys, head], [1, 2, keys, head]]
+    feeds = operands(shapes, np.float16) | {"mask": random([1, 2, 37, keys], np.float16, seed=9, scale=3)}
+    model = attention_model(np.float16, shapes, feeds["mask"].shape)
+    check_plan(tmp_path, model, feeds, reference=reference, tolerance=TOLERANCE[np.float16], tactic=f"mma {tactic}")

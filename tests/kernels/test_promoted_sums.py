@@ -14,7 +14,14 @@ HALF = np.float16
 
 
 class Product:
-    tactics = ("mma tile=64x64 warps=2x2x1 split=1", "mma tile=32x32 stages=6", "mma tile=128x64 stages=2 depth=128")
+    tactics = (
+        "mma tile=64x64 warps=2x2x1 split=1",
+        "mma tile=32x32 warps=2x2x1 stages=6",
+        "mma tile=128x64 stages=2 depth=128",
+        "mma tile=96x96",
+        "mma tile=48x64 warps=1x2x2",
+        "mma tile=64x32 warps=2x1x4 depth=512",
+    )
     shapes = ([75, 520], [520, 88])
 
     def model(self, g, a, b):
@@ -25,7 +32,7 @@ class Product:
 
 
 class ShortProduct(Product):
-    tactics = ("mma tile=64x32 stages=1",)
+    tactics = ("mma tile=64x32 warps=4x1x1 stages=1", "mma tile=96x64 stages=2", "mma warps=2x1x2 stages=1")
     shapes = ([75, 64], [64, 88])
 
 
@@ -44,6 +51,23 @@ class Convolution:
 class ConvolutionOf48(Convolution):
     tactics = ("lines filters=48 warps=2x2 depth=96",)
     shapes = ([1, 48, 11, 19], [48, 48, 3, 3])
+
+
+class ConvolutionOf24(Convolution):
+    tactics = ("lines filters=24 depth=64",)
+    shapes = ([1, 24, 11, 19], [24, 24, 3, 3])
+
+
+class Strip(Convolution):
+    tactics = ("lines filters=16 depth=64", "lines filters=48 warps=4x1 depth=32")
+    shapes = ([1, 32, 150], [40, 32, 7])
+
+    def model(self, g, a, b):
+        return g.Conv(a, b, pads=[9, 9], dilations=[3])
+
+    def exact(self, a, b):
+        windows = np.lib.stride_tricks.sliding_window_view(np.pad(a, [(0, 0), (0, 0), (9, 9)]), 19, 2)
+        return np.einsum("ncwx,fcx->nfw", windows[..., ::3], b)
 
 
 class Attention:
@@ -67,7 +91,7 @@ def each_kernel(*cases):
     return pytest.mark.parametrize(("case", "tactic"), pairs)
 
 
-PRODUCTS = (Product, ShortProduct, Convolution, ConvolutionOf48)
+PRODUCTS = (Product, ShortProduct, Convolution, ConvolutionOf48, ConvolutionOf24, Strip)
 
 
 class Runner:
@@ -191,13 +215,30 @@ def test_one_small_line_keeps_its_digits(tmp_path, case, tactic, side):
     assert_close(result[line], (a.astype(np.float64) @ b * 2**12)[line])
 
 
+@each_kernel(Strip)
+@pytest.mark.parametrize("start", range(60, 72))
+def test_a_strip_tells_each_silent_row_from_each_faint_one(tmp_path, case, tactic, start):
+    runner, (a, b) = promoted(tmp_path, case, tactic), operands(case)
+    a[..., start : start + 19 : 3] = 0
+    assert not runner.check(a, b)
+    a[0, 5, start + start % 7 * 3] = 2.0**-20
+    assert runner.check(a, b)
+
+
+def test_slices_that_cancel_between_warps_are_noticed(tmp_path):
+    """Each warp's own share of the depth adds up soundly."""
+    runner, (a, b) = promoted(tmp_path, Product(), "tile=48x64 warps=1x2x2 depth=128"), operands(Product)
+    b = b[:1] * np.where(np.arange(520) // 32 % 2, -1, 1)[:, None] * (np.arange(520) < 512)[:, None]
+    assert runner.check(a + 100, b / 64)
+
+
 @each_kernel(*PRODUCTS)
 def test_zeros_are_no_underflow(tmp_path, case, tactic):
     runner, (a, b) = promoted(tmp_path, case, tactic), operands(case)
     assert not runner.check(a * 0, b)
     assert not runner.check(a, b * 0)
     if isinstance(case, Convolution):
-        a[:, :, :5], b[7] = 0, 0
+        a[:, :, : a.shape[2] // 2], b[7] = 0, 0
     else:
         a[30:], b[:, 7] = 0, 0
     assert not runner.check(a, b)

@@ -34,6 +34,8 @@ def depthwise(shape, window, dtype=np.float16, **attributes):
         ([1, 5, 16, 8], [3, 3], {"dilations": [2, 2]}, "strip=7"),
         ([3, 40, 16], [31], {}, "strip=8"),
         ([1, 4, 3, 6, 8], [3, 3, 3], {}, "strip=6"),
+        ([2, 6, 8, 16], [5, 5], {}, "strip=8 lines=2"),
+        ([1, 8, 14, 8], [3, 3], {"strides": [2, 1]}, "strip=7 lines=2"),
     ],
 )
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])

@@ -30,6 +30,15 @@ def test_tactics(tmp_path, rows, tactic):
     assert kernels(tmp_path) == ["stream_matmul"]
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+def test_halved_tiles_for_few_columns_of_many_weights(tmp_path, rows):
+    g = Graph()
+    x = g.input("x", np.float16, [rows, 4104])
+    gated = g.Mul(g.Relu(g.MatMul(x, dense(4104, 275))), g.MatMul(x, dense(4104, 275, seed=1)))
+    model = g.model(gated if rows > 1 else g.MatMul(x, dense(4104, 531)))
+    check_plan(tmp_path, model, {"x": random([rows, 4104], np.float16)}, tactic="stream halved", kiln_card="rtx4090")
+
+
 def test_the_generic_plan_of_a_fixed_shape(tmp_path, target_sm):
     g = Graph()
     model = g.model(g.MatMul(g.input("x", np.float16, [8, 2568]), dense(2568, 104)))

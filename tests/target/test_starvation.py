@@ -79,14 +79,17 @@ def test_stand_ins(name, card, mode):
 @pytest.mark.full
 @pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize("name", NAMES)
-def test_benchmark_models(request, name, card):
+def test_benchmark_models(name, card):
     if not (model := ROOT / "build" / "models" / name / "model.onnx").exists():
         pytest.skip(f"python -m bench.export {name} has not been run")
-    if (name, card) == ("resnet50", "h100"):
-        request.applymarker(
-            pytest.mark.xfail(reason="its classifier's 1000 rows of weights make 63 tiles", strict=True)
-        )
     assert_none_starves(model, None, card, "eager")
+
+
+def test_a_classifier_of_few_classes():
+    g = Graph()
+    assert assert_none_starves(
+        g.model(g.MatMul(g.input("x", np.float16, [1, 2048]), weights(2048, 1000))), None, "h100", "eager"
+    )
 
 
 TOKENS = dict.fromkeys(["input_ids", "attention_mask", "token_type_ids"], (32, 128))

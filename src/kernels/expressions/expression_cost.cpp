@@ -12,6 +12,7 @@ namespace kiln {
 namespace {
 
 constexpr double kDivisionInstructions = 4;
+constexpr int64_t kNeighbours = 8;
 
 double instructions_of(const Dim& index) {
   double instructions = 0;
@@ -69,13 +70,19 @@ void ExpressionCost::add_access(DType type, const Dim& offset) {
   const int length = lanes == 1 ? 1 : vector_length(offset, lane_axis_, lanes);
   Access access{std::ceil(length * element_bytes / kChunkBytes) * lanes / length};
   access.bytes = lanes * element_bytes / access.count;
+  bool is_own = true;
   for (size_t side = 0; side < 2; ++side) {
     const int axis = thread_axes_[side];
-    access.steps[side] =
-        offset.uses_axis(axis) ? context_.typical_sizes().slope(offset, extents_, axis) * element_bytes : 0;
+    const auto slope = [&](const Dim& extent) {
+      Shape extents = extents_;
+      extents[axis] = extent;
+      return offset.uses_axis(axis) ? context_.typical_sizes().slope(offset, extents, axis) * element_bytes : 0;
+    };
+    // A warp does not see the jumps between images.
+    access.steps[side] = slope(std::min(context_.typical(extents_[axis]), kNeighbours));
+    is_own = is_own && (slope(extents_[axis]) > 0 || extents_[axis] == 1);
   }
-  const auto changes_along = [&](size_t side) { return access.steps[side] > 0 || extents_[thread_axes_[side]] == 1; };
-  if (changes_along(0) && changes_along(1)) own_bytes_ += lanes * element_bytes;
+  if (is_own) own_bytes_ += lanes * element_bytes;
   address_instructions_ += access.count + instructions_of(offset);
   instructions_ += access.count + (type == compute_type(type) ? 0 : lanes);
   accesses_.push_back(access);

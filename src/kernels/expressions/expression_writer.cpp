@@ -257,12 +257,22 @@ class ExpressionWriter::Evaluation {
     return values;
   }
 
-  // Compares in the index type, and once for all lanes if the boundary cannot fall between them.
+  // Compares in the index type, and once for lanes that the boundary cannot fall between, which keeps their loads
+  // whole.
   std::optional<Values> compare_indices(Op op, const Dim& a, const Dim& b) {
     if (!kernel_.fits_index_type(a) || !kernel_.fits_index_type(b)) return std::nullopt;
     if (op != Op::Eq && (a - b).uses_axis(writer_.lane_axis_)) {
-      const Dim vector = floor_div(op == Op::Lt ? a - b : a - b - 1, writer_.lanes_);
+      const Dim excess = op == Op::Lt ? a - b : a - b - 1;
+      const Dim vector = floor_div(excess, writer_.lanes_);
       if (!vector.uses_axis(writer_.lane_axis_)) return Values{index(vector, kernel_.index_type())[0] < 0};
+      const Dim start = excess - Dim::axis(writer_.lane_axis_, writer_.lanes_);
+      const int64_t run = std::gcd<int64_t>(start.divisor(), writer_.lanes_);
+      if (!start.uses_axis(writer_.lane_axis_) && run > 1) {
+        const ptx::Value first = index(start, kernel_.index_type())[0];
+        Values outcomes;
+        for (int lane = 0; lane < writer_.lanes_; ++lane) outcomes.push_back(first < -(lane / run * run));
+        return outcomes;
+      }
     }
     return each_lane({index(a, kernel_.index_type()), index(b, kernel_.index_type())}, [&](const Values& in) {
       return op == Op::Eq ? in[0] == in[1] : op == Op::Lt ? in[0] < in[1] : in[0] <= in[1];

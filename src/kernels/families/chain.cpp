@@ -13,7 +13,7 @@
 namespace kiln {
 namespace {
 
-constexpr int kMostRegisters = 240;
+constexpr int kMostRegisters = 248;
 constexpr int kStepColumns = 16;
 
 class Offers {
@@ -90,7 +90,7 @@ class Offers {
   }
 
   int registers_of(const ChainConfig& config) const {
-    constexpr int kAddressesAndTemporaries = 56;
+    constexpr int kAddressesAndTemporaries = 64;
     const auto words = [&](const ChainStage& stage) { return stage.turn_columns * config.row_tiles / 4; };
     const auto summation = [&](const ChainStage& stage) {
       return Summation::registers(config.sums, config.row_tiles, sums_of(stage, config) / config.row_tiles / 4);
@@ -200,11 +200,9 @@ TacticName describe(const ChainConfig& config) {
 }
 
 void generate(const ChainConfig& config, const Resources& resources, StepContext& context) {
-  constexpr int kRoomForExpressions = 32;
   Frame frame(context, resources);
   ChainLoop(frame, config).run();
-  const int blocks = occupancy(resources.threads, std::min(resources.registers + kRoomForExpressions, 256),
-                               resources.shared_bytes, context.machine());
+  const int blocks = occupancy(resources.threads, resources.registers, resources.shared_bytes, context.machine());
   context.note_slabs(1, config.rows());
   frame.finish("chain", {ceil_div(context.group().extents[kRowAxis], config.rows()), 1, 1}, {std::clamp(blocks, 1, 4)});
 }

@@ -35,6 +35,7 @@ struct FlashTiling : FlashConfig {
   int rows() const { return row_tiles * ptx::kMmaRows * warps_along_rows; }
   int keys() const { return warp_keys * warps_along_keys; }
   int warps() const { return warps_along_rows * warps_along_keys; }
+  int key_run() const { return std::min(longest_key_run(attention), longest_run(warp_keys)); }
   int head_steps() const { return query.chunks_per_row() / ptx::kChunksPerStep; }
   static int padded_chunks(const Dim& size, DType type) {
     return static_cast<int>(round_up(ceil_div(size.constant() * size_of(type), kChunkBytes), ptx::kChunksPerStep));
@@ -158,8 +159,8 @@ class KeyPass {
         place_(place),
         loop_(loop),
         queries_(frame, tiling.attention.query, {kRowAxis, kHeadAxis}, tiling.query, place.batch),
-        keys_(frame, tiling.attention.key, {kKeyAxis, kHeadAxis}, tiling.key, place.batch),
-        values_(frame, tiling.attention.value, {kKeyAxis, kColumnAxis}, tiling.value, place.batch),
+        keys_(frame, tiling.attention.key, {kKeyAxis, kHeadAxis}, tiling.key, place.batch, tiling.key_run()),
+        values_(frame, tiling.attention.value, {kKeyAxis, kColumnAxis}, tiling.value, place.batch, tiling.key_run()),
         query_tile_(frame.allocate(tiling.query.bytes())),
         ring_(frame, tiling.stages, tiling.stage_bytes()),
         turns_{range.first / tiling.keys() * tiling.keys(), range.end, tiling.keys()} {}
@@ -264,7 +265,7 @@ class KeyPass {
   }
 
   FlashLoop::Keys keys_of(const CopyRing::Turn& turn) const {
-    return {turn.number + warp_key(), tiling_.warp_keys, tiling_.keys()};
+    return {turn.number + warp_key(), tiling_.warp_keys, tiling_.keys(), tiling_.key_run()};
   }
   FlashLoop::Products products_of(const CopyRing::Turn& turn) const {
     return loop_.on_mma([this](int step) { return held_.empty() ? load_queries(step) : held_[step]; }, query_place(),

@@ -25,7 +25,7 @@ void generate_kernel(const MmaConfig& config, const Resources& resources, const 
   const bool is_narrowed = narrows(products[0].type, tiling.sums);
   if (is_narrowed) products = with_narrowed_rows(context, std::move(products), tiling.prescales);
   const TileOrder order(products[0], tiling.rows, tiling.columns, context);
-  const int run = longest_run(tiling.warp_columns());
+  const int run = longest_run(tiling.warp_columns(), context.group());
   const int column_tiles = tiling.warp_columns() / ptx::kMmaColumns;
 
   Frame frame(context, resources);
@@ -50,7 +50,7 @@ void generate_kernel(const MmaConfig& config, const Resources& resources, const 
       Frame::wait_for_previous_kernel();
       loop.start_activations();
       epilogue.preload(Sources::All);
-      loop.multiply(sums);
+      loop.multiply(sums, [&] { epilogue.preload_first(); });
     });
   }
   if (!frame.group().reductions.empty()) {
@@ -58,15 +58,18 @@ void generate_kernel(const MmaConfig& config, const Resources& resources, const 
   }
   const Epilogue::Slot slot{tile.row * tiling.warps_along_rows + warp.owner / tiling.warps_along_columns,
                             ceil_div(products[0].rows, tiling.rows) * tiling.warps_along_rows};
-  sum_across_warps(frame, sums, {warp.owner, tiling.owners(), warp.slice, tiling.warps_along_depth}, [&] {
+  ptx::if_then(warp.slice == 0, [&] {
     sum_across_blocks(frame, sums, tile_number * tiling.owners() + warp.owner, order.count() * tiling.owners(),
                       place.split, tiling.splits, [&] { epilogue.write(sums, slot); });
   });
 
-  // Holds the assembler to the occupancy that the cost model counted on, while leaving an epilogue room.
-  const int blocks =
-      occupancy(resources.threads, std::min((is_narrowed ? resources.registers : tiling.registers()) + 32, 256),
-                resources.shared_bytes, context.machine());
+  // Holds the assembler to the occupancy that the cost model counted on. The count of registers is close only for
+  // 16-bit operands that are copied straight to shared memory.
+  constexpr int kRoom = 32;
+  const bool is_close = bits_of(products[0].type) == 16 && !tiling.plain && !tiling.whole_rows &&
+                        context.target().has_async_copy() && std::ranges::none_of(products, &Product::quantized);
+  const int blocks = occupancy(resources.threads, std::min(resources.registers + (is_close ? 0 : kRoom), 256),
+                               resources.shared_bytes, context.machine());
   context.note_slabs(order.tiles_in_band() * tiling.splits, order.rows_in_band() * tiling.rows);
   frame.finish(products[0].window ? "conv" : "matmul", {order.count() * tiling.splits * is_due, 1, 1},
                {std::clamp(blocks, 1, 4)});
@@ -88,8 +91,10 @@ void generate(const MmaConfig& config, const Resources& resources, StepContext& 
                          .warps_along_depth = 1,
                          .chunks = 2,
                          .plain = true}};
-  generate_kernel(exact, {.threads = exact.warps() * ptx::kWarpSize, .shared_bytes = exact.ring_bytes()}, 1 - is_long,
-                  context);
+  generate_kernel(
+      exact,
+      {.threads = exact.warps() * ptx::kWarpSize, .registers = exact.registers(), .shared_bytes = exact.ring_bytes()},
+      1 - is_long, context);
 }
 
 }  // namespace kiln

@@ -23,6 +23,16 @@ constexpr std::array<MmaConfig, 21> kTilings{{
     {256, 64, 4, 2, 1},
 }};
 
+// Where sizes are known, these may share a small product out more evenly.
+constexpr std::array<MmaConfig, 6> kFinerTilings{{
+    {96, 128, 2, 4, 1},
+    {96, 96, 2, 2, 1},
+    {96, 64, 2, 2, 1},
+    {48, 64, 1, 2, 2},
+    {48, 32, 1, 1, 4},
+    {64, 32, 2, 1, 2},
+}};
+
 // For statistics a block needs whole rows.
 constexpr std::array<MmaConfig, 12> kWholeRowTilings{{
     {128, 32, 4, 1, 1},
@@ -60,7 +70,7 @@ class Offers {
       const std::vector<Sums> its_ways = each.ways_to_sum(context_);
       std::erase_if(ways_to_sum, [&](Sums sums) { return std::ranges::count(its_ways, sums) == 0; });
     }
-    for (const MmaConfig& config : has_statistics_ ? std::span<const MmaConfig>(kWholeRowTilings) : kTilings) {
+    for (const MmaConfig& config : tilings()) {
       MmaTiling tiling{config};
       tiling.products = products;
       tiling.whole_rows = has_statistics_;
@@ -84,6 +94,16 @@ class Offers {
   }
 
  private:
+  std::vector<MmaConfig> tilings() const {
+    constexpr int kFewTiles = 16;  // of a processor
+    if (has_statistics_) return {kWholeRowTilings.begin(), kWholeRowTilings.end()};
+    std::vector<MmaConfig> all(kTilings.begin(), kTilings.end());
+    for (const MmaConfig& config : kFinerTilings) {
+      if (context_.specialized() && tiles_of({config}) <= kFewTiles * target_.machine.processors) all.push_back(config);
+    }
+    return all;
+  }
+
   bool is_narrowed(const MmaTiling& tiling) const { return narrows(product_.type, tiling.sums); }
   bool narrows_left(const MmaTiling& tiling) const { return is_narrowed(tiling) && !tiling.prescales; }
   double depth_bytes(const MmaTiling& tiling) const {
@@ -126,8 +146,8 @@ class Offers {
   }
 
   int shared_bytes_of(const MmaTiling& tiling) const {
-    return std::max({tiling.ring_bytes(), teams_of(tiling).shared_bytes(context_.group().reductions),
-                     bytes_to_sum_across_warps(tiling.accumulators(), tiling.owners(), tiling.warps_along_depth)});
+    return std::max(
+        {tiling.ring_bytes(), teams_of(tiling).shared_bytes(context_.group().reductions), tiling.join_bytes()});
   }
 
   int registers_of(const MmaTiling& tiling) const {
@@ -147,9 +167,17 @@ class Offers {
     return tiling.registers() + corners + (target_.has_async_copy() ? 0 : 4 * tiling.copied_rows());
   }
 
+  // A depth that is loaded whole has no loop to keep addresses and fragments for, and one slice needs no second sums.
+  int unused_registers(const MmaTiling& tiling) const {
+    if (tiling.sums != Sums::Promoted || is_narrowed(tiling) || turns_of(tiling) > tiling.stages) return 0;
+    const bool has_one_slice = turns_of(tiling) * tiling.steps() <= Summation::kSliceSteps;
+    return 2 * tiling.copied_rows() + (has_one_slice ? tiling.accumulators() / 2 + 2 * tiling.row_tiles() : 0);
+  }
+
   bool is_viable(const MmaTiling& tiling) const {
-    // To notice terms that cancel, a warp must see the whole depth.
-    if (tiling.sums == Sums::Promoted && tiling.splits * tiling.warps_along_depth > 1) return false;
+    // To notice terms that cancel, a block must see the whole depth.
+    if (tiling.sums == Sums::Promoted && tiling.splits > 1) return false;
+    if (is_narrowed(tiling) && tiling.warps_along_depth > 1) return false;
     if (is_narrowed(tiling) && (tiling.stages < 2 || tiling.steps() < 2 || tiling.accumulators() > 64)) return false;
     if (narrows_left(tiling) && tiling.stages > 2) return false;
     if (tiling.plain && (tiling.accumulators() > 64 || tiling.steps() > 2)) return false;
@@ -166,7 +194,7 @@ class Offers {
     Resources resources = footprint_;
     resources.blocks = tiles_of(tiling) * tiling.splits;
     resources.threads = tiling.warps() * ptx::kWarpSize;
-    resources.registers = registers_of(tiling);
+    resources.registers = std::min(registers_of(tiling) - unused_registers(tiling) + epilogue_.registers(), 255);
     resources.shared_bytes = shared_bytes_of(tiling);
     resources.multiplier = tiling.plain ? Multiplier::Fma : multiplier_for(product_.tile_type(tiling.sums));
     resources.half_sum_share = tiling.sums == Sums::Wide ? 0 : 1;
@@ -180,7 +208,7 @@ class Offers {
     // Of a split tile's blocks only the last has an epilogue, but the kernel waits for that one.
     resources.once =
         Work{.instructions = tiling.warps() * (kSetUpInstructions + per_row * tiling.copied_rows()), .trips = 1} +
-        epilogue_.of_tile(tiling.rows, tiling.columns, tiling.accumulators()) +
+        epilogue_.of_tile(tiling.rows, tiling.columns, tiling.accumulators(), longest_run(tiling.warp_columns())) +
         Summation::work_to_finish(tiling.sums, tiling.row_tiles(), tiling.column_tiles()) * tiling.warps() +
         teams_of(tiling).work(context_.group().reductions, tiling.products, tiling.warps()) +
         work_to_sum(tiling.accumulators(), tiling.owners(), tiling.warps_along_depth, tiling.splits);

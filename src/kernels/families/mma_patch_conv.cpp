@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "base/format.hpp"
+#include "base/integer.hpp"
 #include "graph/access.hpp"
 #include "kernels/families/families.hpp"
 #include "kernels/loops/mma_loop.hpp"
@@ -21,16 +22,16 @@ Resources resources_of(const PatchTiling& tiling, const Product& product, const 
                        const StepContext& context, Resources resources) {
   constexpr double kSetUpInstructions = 80;
   constexpr double kLoopInstructions = 40;
-  constexpr double kPixelInstructions = 18;  // to find a chunk of the patch
+  // To find a chunk of the patch.
+  const double pixel_instructions = tiling.is_narrowed || tiling.computes_input ? 18 : 5;
   const double steps = static_cast<double>(tiling.warps()) * tiling.chunks / ptx::kChunksPerStep;
   const DType type = product.tile_type(tiling.sums);
   const auto copies = [&](int rows) { return work_of_copies(rows, tiling.pixel_bytes()); };
   const int pixels = tiling.given_chunks > 0 ? 0 : tiling.pixels();  // to copy
   const Work patch = (tiling.is_narrowed ? narrowed(copies(pixels)) : copies(pixels)) +
-                     Work{.instructions = kPixelInstructions * pixels * tiling.pixel_threads() / ptx::kWarpSize};
+                     Work{.instructions = pixel_instructions * pixels * tiling.pixel_threads() / ptx::kWarpSize};
   const int turns = tiling.turns();
-  resources.blocks =
-      context.count(kiln::product(patch_grid(product, tiling.height(), tiling.width(), tiling.filters())));
+  resources.blocks = context.count(kiln::product(tiling.grid(product)));
   resources.threads = tiling.warps() * ptx::kWarpSize;
   resources.registers = tiling.registers();
   resources.shared_bytes = tiling.shared_bytes();
@@ -48,7 +49,9 @@ Resources resources_of(const PatchTiling& tiling, const Product& product, const 
           tiling.warps() +
       // No fragments are loaded ahead across the barrier.
       Work{.instructions = kLoopInstructions * tiling.warps(), .trips = 1, .barriers = 1, .shuffles = 2};
-  resources.once = patch + epilogue.of_tile(tiling.height() * tiling.width(), tiling.filters(), tiling.accumulators()) +
+  resources.once = patch +
+                   epilogue.of_tile(tiling.height() * tiling.width(), tiling.filters(), tiling.accumulators(),
+                                    longest_run(tiling.columns)) +
                    Summation::work_to_finish(tiling.sums, tiling.lines, tiling.column_tiles()) * tiling.warps() +
                    Work{.instructions = kSetUpInstructions * tiling.warps(),
                         .trips = tiling.patches == 1 && pixels > 0 ? tiling.slices : 1.0};
@@ -70,6 +73,7 @@ std::vector<Tactic> mma_patch_tactics(const StepContext& context) {
   constexpr PatchConfig kTilings[] = {{4, 4, 64, 1}, {4, 2, 64, 2}, {4, 4, 64, 2}, {2, 4, 64, 1},
                                       {4, 2, 32, 2}, {4, 4, 32, 1}, {4, 4, 16, 1}, {4, 4, 8, 1},
                                       {4, 4, 48, 1}, {2, 4, 48, 1}, {4, 4, 24, 2}};
+  constexpr int kMostUnrolledSteps = 28;
   const Target& target = context.target();
   const Product product = in_a_plane(Product(context));
   if (!suits_patches(product) || product.right_codes || !target.has_async_copy() ||
@@ -87,9 +91,11 @@ std::vector<Tactic> mma_patch_tactics(const StepContext& context) {
     config.computes_input = context.group().left.has_value();
     if (!context.group().producer.empty()) config.given_chunks = context.group().patch->pitch * 2 / kChunkBytes;
     const int64_t channel_bytes = product.window->channels.constant() * size_of(product.tile_type(sums));
+    const bool only_copies = !config.computes_input && config.given_chunks == 0 && !product.quantized;
     // Pixels of 48 channels would otherwise have one step a turn.
-    const bool suits_six = channel_bytes % 64 != 0 && !config.computes_input && config.given_chunks == 0 &&
-                           !is_strip(*product.window) && !product.quantized;
+    const bool suits_six = channel_bytes % 64 != 0 && only_copies && !is_strip(*product.window);
+    const bool may_pad = only_copies && !narrows(product.type, sums) && channel_bytes % kChunkBytes == 0;
+    const int64_t padded_bytes = may_pad ? round_up(channel_bytes, ptx::kChunksPerStep * kChunkBytes) : channel_bytes;
     for (const int chunks : {2, 4, 6, 8}) {
       if (chunks == 6 && !suits_six) continue;
       for (const int patches : {1, 2}) {
@@ -98,7 +104,8 @@ std::vector<Tactic> mma_patch_tactics(const StepContext& context) {
         const PatchTiling tiling(config, product);
         const bool has_room = tiling.is_narrowed ? patches == std::min(tiling.slices, 2)
                                                  : patches <= (config.given_chunks > 0 ? 1 : tiling.slices);
-        if (channel_bytes % tiling.pixel_bytes() == 0 && has_room && tiling.registers() <= 248 &&
+        if (padded_bytes % tiling.pixel_bytes() == 0 && has_room &&
+            tiling.steps() * tiling.taps_down <= kMostUnrolledSteps && tiling.registers() <= 248 &&
             tiling.shared_bytes() <= target.shared_bytes_per_block) {
           tactics.push_back({config, resources_of(tiling, product, epilogue, context, footprint)});
         }
@@ -107,6 +114,7 @@ std::vector<Tactic> mma_patch_tactics(const StepContext& context) {
   };
   for (const Sums sums : product.ways_to_sum(context)) {
     std::vector<PatchConfig> configs(std::begin(kTilings), std::end(kTilings));
+    if (product.columns == 24) configs.push_back({4, 4, 24, 1});
     // Promoted sums leave a warp registers for half as many filters.
     if (sums == Sums::Promoted) configs.insert(configs.end(), {{4, 4, 32, 2}, {4, 2, 24, 2}});
     for (PatchConfig config : configs) {
@@ -132,38 +140,39 @@ void generate(const PatchConfig& config, const Resources& resources, StepContext
   const Shape& pixels = product.window->pixels;
   const bool may_lag = pixels[0] == 1 && !tiling.is_strip && !context.group().columns;
   const bool lags = may_lag && context.runs_in_bands();
-  Shape grid = patch_grid(product, tiling.height(), tiling.width(), tiling.filters());
+  Shape grid = tiling.grid(product);
   if (lags) grid[1] += 1;
-  const int run = longest_run(tiling.columns);
+  const int run = longest_run(tiling.columns, context.group());
+  const int height = tiling.height() * tiling.phases;  // of a row of the grid
 
   Frame frame(context, resources);
   const ptx::Value lag = lags ? frame.open_parameter() : 0;
   const ptx::Values tile = frame.unflatten(ptx::block_index(), grid);
   const PatchLoop::Place place{tile[0],
-                               tile[1] * tiling.height() - lag,
-                               tile[2] * tiling.width(),
+                               tiling.is_strip ? tile[1] * height + tile[2] : tile[1] * height - lag,
+                               tiling.is_strip ? ptx::Value(0) : tile[2] * tiling.width(),
                                tile[3] * tiling.filters(),
                                ptx::warp_index() / tiling.warps_across * tiling.lines,
                                ptx::warp_index() % tiling.warps_across * tiling.columns};
   const ptx::Accumulators sums(tiling.lines, tiling.column_tiles(), ptx::sum_type(product.type));
-  PatchLoop::convolve(frame, product, tiling, place, run, sums);
   const Epilogue::RowFinder locate_pixel = [&](int own_row) {
-    const ptx::Value line = place.warp_line + own_row / 2;
     const ptx::Value pixel = ptx::Accumulators::row_of(own_row % 2);
-    const ptx::Value y = place.top + (tiling.is_strip ? line * kWidth + pixel : line);
+    const ptx::Value y = place.top + (tiling.is_strip ? place.warp_line * kWidth + pixel * tiling.lines + own_row / 2
+                                                      : place.warp_line + own_row / 2) *
+                                         tiling.phases;
     const ptx::Value held = lags ? ptx::min(ptx::max(y, 0), frame.size(pixels[1]) - 1) : y;
     const Epilogue::Row row =
         row_of_pixel(frame, *product.window, place.image, held, tiling.is_strip ? ptx::Value(0) : place.left + pixel,
-                     lags ? 1 : tiling.height(), tiling.width());
+                     lags ? 1 : height, tiling.width());
     return Epilogue::Row{row.number, lags ? row.exists & (held == y) : row.exists};
   };
-  Epilogue(frame, {1, tiling.filters(), sums.row_tiles(), sums.column_tiles(), run}, 0, locate_pixel,
-           place.first_filter + place.warp_column)
-      .write(sums, slot_in_patch(frame, grid, ptx::block_index(), ptx::warp_index() / tiling.warps_across,
-                                 tiling.warps_down));
+  Epilogue epilogue(frame, {1, tiling.filters(), sums.row_tiles(), sums.column_tiles(), run}, 0, locate_pixel,
+                    place.first_filter + place.warp_column);
+  PatchLoop::convolve(frame, product, tiling, place, run, sums, [&] { epilogue.preload_first(); });
+  epilogue.write(
+      sums, slot_in_patch(frame, grid, ptx::block_index(), ptx::warp_index() / tiling.warps_across, tiling.warps_down));
   const int blocks = occupancy(tiling.threads(), tiling.registers(), tiling.shared_bytes(), context.machine());
-  context.note_slabs(grid[2] * grid[3], tiling.height() * pixels[2], pixels[1] * pixels[2],
-                     may_lag ? tiling.height() : 0);
+  context.note_slabs(grid[2] * grid[3], height * pixels[2], pixels[1] * pixels[2], may_lag ? tiling.height() : 0);
   frame.finish("conv", {kiln::product(grid), 1, 1}, {std::clamp(blocks, 1, 4)});
 }
 

@@ -62,7 +62,7 @@ Work stencil_work(const StepContext& context, const Group& strips, int lanes) {
   std::vector<Store> stores;
   for (const Store& store : strips.stores) stores.push_back(at(store, tiling.axes(0)));
   const ExpressionCost cost(context, tiling.extents(), {0, 1}, terms, stores);
-  // A warp's threads are neighbours in a row of strips, though on average they lie a whole strip apart.
+  // A warp's threads are neighbours in a row of strips.
   Work work = cost.of_warp(1, 1);
   // Taps that lie wholly in the padding load nothing.
   const auto loading = std::ranges::find_if(terms, [](const Expr& term) { return !loads_in(term).empty(); });
@@ -101,8 +101,10 @@ Resources resources_of(const RowTiling& tiling, const RowCost& cost, const StepC
   resources.once = cost.of(tiling);
   resources.once.global_bytes = (resources.activation_bytes + resources.weight_bytes) / resources.blocks;
   const int adjacent = tiling.along_row ? config.threads_per_row : tiling.rows_per_block();
-  resources.once.global_lines =
-      resources.once.global_bytes / std::min<double>(kLineBytes, 2.0 * adjacent * config.lanes);
+  const double run_bytes = std::min<double>(kLineBytes, 2.0 * adjacent * config.lanes);
+  // Measured: going down columns by single sectors takes twice as long as their number suggests.
+  const bool is_scattered = !tiling.along_row && run_bytes < kLineBytes / 2.0;
+  resources.once.global_lines = resources.once.global_bytes / run_bytes * (is_scattered ? 2 : 1);
   return resources;
 }
 
@@ -113,6 +115,7 @@ void add_stencils(const StepContext& context, int widest, const Resources& footp
     const auto sums_per_lane = static_cast<int>(strips.reductions.size());
     int lanes = static_cast<int>(std::gcd<int64_t>(widest, strip.spacing));
     while (lanes > 1 && lanes * sums_per_lane > kMostSums) lanes /= 2;
+    if (strip.lines > 1 && lanes == 1) continue;
     const RowTiling tiling = tiling_of(strips, {lanes, 1, 128, strip});
     const RowCost cost(context, tiling, strips.reductions, {}, strips.stores);
     Resources resources = resources_of(tiling, cost, context, footprint);
@@ -155,8 +158,10 @@ std::vector<Tactic> row_tactics(const StepContext& context) {
 }
 
 TacticName describe(const RowConfig& config) {
-  if (config.strip.rows > 1)
-    return {format("stencil lanes={} strip={} spacing={}", config.lanes, config.strip.rows, config.strip.spacing)};
+  if (const Strip& strip = config.strip; strip.rows > 1) {
+    return {format("stencil lanes={} strip={} spacing={}{}", config.lanes, strip.rows, strip.spacing,
+                   strip.lines > 1 ? format(" lines={}", strip.lines) : "")};
+  }
   return {format("lanes={} threads_per_row={}", config.lanes, config.threads_per_row)};
 }
 
@@ -174,8 +179,8 @@ void generate(const RowConfig& config, const Resources& resources, StepContext& 
   // Left to itself, the assembler would load a stencil's whole window first.
   const int blocks = config.strip.rows == 1 ? 1 : occupancy(config.threads, resources.registers, 0, context.machine());
   const int64_t per_block = int64_t{tiling.rows_per_block()} * (tiling.along_row ? 1 : config.lanes);
-  const int64_t strips = std::lcm(per_block, config.strip.rows == 1 ? 1 : config.strip.spacing);
-  context.note_slabs(strips / per_block, strips * config.strip.rows);
+  const int64_t strips = std::lcm(per_block, config.strip.period());
+  context.note_slabs(strips / per_block, strips * config.strip.members());
   frame.finish(tiling.along_row ? "reduce_rows" : "reduce_columns",
                {ceil_div(tiling.rows, tiling.rows_per_block()), 1, 1}, {std::min(blocks, 4)});
 }

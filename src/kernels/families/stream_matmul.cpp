@@ -61,6 +61,7 @@ struct StreamShape {
 
 struct StreamTiling : StreamConfig {
   int tiles() const { return warps / slices; }
+  int tile_columns() const { return is_halved ? kTileColumns / 2 : kTileColumns; }
   int threads() const { return warps * ptx::kWarpSize; }
   int sum_bytes(const StreamShape& shape) const { return shape.products * shape.rows * warps * kTileColumns * 4; }
   int shared_bytes(const StreamShape& shape) const {
@@ -115,7 +116,7 @@ class StreamMatMul {
  private:
   static constexpr int kOutputLaneAxis = 3;
 
-  int block_columns() const { return tiling_.tiles() * kTileColumns; }
+  int block_columns() const { return tiling_.tiles() * tiling_.tile_columns(); }
   int own_steps() const { return tiling_.ahead * tiling_.rounds; }
   Value index(const Value& value) const { return ptx::convert(value, frame_.index_type()).assume_natural(); }
   Value column_at(const Value& in_block) { return index(ptx::block_index()) * block_columns() + index(in_block); }
@@ -152,7 +153,7 @@ class StreamMatMul {
 
   void locate_thread() {
     slice_ = ptx::warp_index() % tiling_.slices;
-    own_column_ = ptx::warp_index() / tiling_.slices * kTileColumns + ptx::lane_index() / kPiecesPerStep;
+    own_column_ = ptx::warp_index() / tiling_.slices * tiling_.tile_columns() + ptx::lane_index() / kPiecesPerStep;
     first_piece_ = slice_ * (own_steps() * kPiecesPerStep) + ptx::lane_index() % kPiecesPerStep;
   }
 
@@ -161,12 +162,12 @@ class StreamMatMul {
     return is_whole ? Value(true) : piece < shape_.pieces - further_steps * kPiecesPerStep;
   }
 
-  // For each product, the pieces of the lane's two columns.
+  // For each product, the pieces of the lane's columns. In a halved tile, one stands for both.
   Values fetch(const Value& piece, int further_steps) {
     Values words;
     word_counts_.clear();
     for (const WeightReader& reader : readers_) {
-      for (const int half : {0, 8}) {
+      for (int half = 0; half < tiling_.tile_columns(); half += 8) {
         const Values own = reader.fetch(held_column(own_column_ + half), index(piece), further_steps * kPiecesPerStep,
                                         has_piece(piece, further_steps));
         words.insert(words.end(), own.begin(), own.end());
@@ -207,10 +208,11 @@ class StreamMatMul {
   // Both operands have the depth in the same order, and which order that is does not matter.
   void multiply_run(std::span<const Value> fetched, int run, std::span<const Value> factors) const {
     for (size_t product = 0; product < readers_.size(); ++product) {
-      const size_t count = word_counts_[2 * product];
+      const size_t halves = tiling_.is_halved ? 1 : 2;
+      const size_t count = word_counts_[halves * product];
       const Values upper = readers_[product].expand(fetched.first(count), run, order_);
-      const Values lower = readers_[product].expand(fetched.subspan(count, count), run, order_);
-      fetched = fetched.subspan(2 * count);
+      const Values lower = readers_[product].expand(fetched.subspan((halves - 1) * count, count), run, order_);
+      fetched = fetched.subspan(halves * count);
       for (const size_t half : {0, 1}) {
         ptx::multiply(sums_[2 * product + half],
                       Values{upper[2 * half], lower[2 * half], upper[2 * half + 1], lower[2 * half + 1]},
@@ -229,7 +231,7 @@ class StreamMatMul {
     for (int product = 0; product < shape_.products; ++product) {
       for (int next = 0; next < std::min(shape_.rows, 2); ++next) {
         const Value row = ptx::Accumulators::first_column() + next;
-        for (const int half : {0, 1}) {
+        for (int half = 0; half < tiling_.tile_columns() / 8; ++half) {
           const auto own = [&](size_t set) {
             return sums_[2 * static_cast<size_t>(product) + set].at(half, next).get();
           };
@@ -283,9 +285,9 @@ Resources resources_of(const StreamTiling& tiling, const StreamShape& shape, con
   constexpr double kExpandedRunInstructions = 30;
   constexpr double kOutputInstructions = 60;
   const double steps = tiling.ahead * shape.products * tiling.warps;  // of a round
-  const double pieces = steps * kTileColumns * kPiecesPerStep;
+  const double pieces = steps * tiling.tile_columns() * kPiecesPerStep;
   const double bytes = pieces * (kChunkBytes + shape.parameter_bytes);
-  resources.blocks = static_cast<double>(ceil_div(shape.columns, tiling.tiles() * kTileColumns));
+  resources.blocks = static_cast<double>(ceil_div(shape.columns, tiling.tiles() * tiling.tile_columns()));
   resources.threads = tiling.threads();
   resources.registers = tiling.registers(shape);
   resources.shared_bytes = tiling.shared_bytes(shape);
@@ -343,11 +345,20 @@ std::vector<Tactic> stream_tactics(const StepContext& context) {
       }
     }
   }
+  const bool starves =
+      footprint.weight_bytes > kManyBytes && 2 * ceil_div(shape.columns, kTileColumns) < target.machine.processors;
+  for (size_t number = starves ? tactics.size() : 0; number-- > 0;) {
+    StreamTiling tiling{std::get<StreamConfig>(tactics[number].config)};
+    tiling.is_halved = true;
+    if (tiling.tiles() == 1 && !tiling.prefetches)
+      tactics.push_back({StreamConfig(tiling), resources_of(tiling, shape, left, footprint)});
+  }
   return tactics;
 }
 
 TacticName describe(const StreamConfig& config) {
-  return {format("stream warps={} slices={}{}", config.warps, config.slices, config.prefetches ? " prefetch" : ""),
+  return {format("stream warps={} slices={}{}{}", config.warps, config.slices, config.prefetches ? " prefetch" : "",
+                 config.is_halved ? " halved" : ""),
           format(" ahead={}", config.ahead)};
 }
 

@@ -124,6 +124,7 @@ ptx::Accumulators ChainLoop::multiply(size_t number, const Left& left, const ptx
   ptx::Accumulators sums = zeros(stages_[number]);
   if (number == 0) return sums;
   Summation summation(sums, kind, operand_type(stages_[number]));
+  summation.unroll();
   add_products(number, left, panels, summation);
   summation.finish(frame_, static_cast<int>(left.size()), [&] { add_products(number, left, panels, summation); });
   return sums;

@@ -16,6 +16,7 @@ class CopyRing {
       : CopyRing(frame.allocate(stages * stage_bytes), stages, stage_bytes) {}
 
   ptx::ChunkCopies& copies() { return copies_; }
+  int bytes() const { return stages_ * stage_bytes_; }
   ptx::Address stage(int number) const { return start_ + number * stage_bytes_; }
 
   // Turns are numbered as a loop from `first` to `end` counts. All are I32.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
+#include <numeric>
 
 #include "base/integer.hpp"
 #include "graph/access.hpp"
@@ -22,20 +23,23 @@ constexpr int kLaneAxis = 3;
 const Attention& attention_of(const StepContext& context) { return std::get<Attention>(context.anchor().primitive); }
 
 // Neighbouring keys whose scores are computed together.
-int score_lanes(const Attention& attention) { return !attention.cache && attention.keys.is_multiple_of(2) ? 2 : 1; }
+int score_lanes(const Attention& attention, int run) {
+  return attention.cache ? 1 : static_cast<int>(std::gcd<int64_t>(run, attention.keys.divisor()));
+}
 
-Shape score_extents(const StepContext& context) {
-  const Attention& attention = attention_of(context);
+Shape score_extents(const StepContext& context, int lanes) {
   const Shape& extents = context.group().extents;
-  return {extents[kBatchAxis], extents[kRowAxis], floor_div(attention.keys, score_lanes(attention)),
-          score_lanes(attention)};
+  return {extents[kBatchAxis], extents[kRowAxis], floor_div(attention_of(context).keys, lanes), lanes};
 }
 
-Expr score_of_vector(const StepContext& context, const Expr& score) {
-  const Attention& attention = attention_of(context);
-  const Index axes = axes_of(score_extents(context));
-  return score.at(Index{axes[0], axes[1], 0, axes[2] * score_lanes(attention) + axes[kLaneAxis], 0});
+Expr score_of_vector(const StepContext& context, const Expr& score, int lanes) {
+  const Index axes = axes_of(score_extents(context, lanes));
+  return score.at(Index{axes[0], axes[1], 0, axes[2] * lanes + axes[kLaneAxis], 0});
 }
+
+// A lane's keys in a tile are its first one and a constant.
+ptx::Value first_own_key(int run) { return ptx::lane_index() % 4 * run; }
+int further_key(int own_column, int run) { return own_column / run * 4 * run + own_column % run; }
 
 // The most whose keys and values fit, of the numbers that divide the batch.
 int64_t batches_in_l2(const StepContext& context, const Dim& batch) {
@@ -140,8 +144,7 @@ ptx::Value FlashLoop::bound_of(const Expr& bound, const ptx::Value& row) {
 }
 
 void FlashLoop::score_column(ExpressionWriter& writer, const Expr& score, const Values& key_axes,
-                             const ptx::Accumulators& products, int column) const {
-  const int lanes = score_lanes(attention_);
+                             const ptx::Accumulators& products, int column, int lanes) const {
   const ptx::Value last_row = frame_.size(frame_.group().extents[kRowAxis]) - 1;
   for (int row = 0; row < 2 * products.row_tiles(); ++row) {
     ExpressionWriter::Site site{{index(queries_.batch), ptx::min(own_row(row), last_row).assume_natural()}, {Values{}}};
@@ -154,31 +157,31 @@ void FlashLoop::score_column(ExpressionWriter& writer, const Expr& score, const 
 
 // Keys beyond the last are scored as the last.
 void FlashLoop::score_any_tile(const Expr& of_key, const ptx::Accumulators& products, const Keys& keys) const {
-  const int lanes = score_lanes(attention_);
-  const Expr score = score_of_vector(frame_.context(), of_key);
+  const int lanes = score_lanes(attention_, keys.run);
+  const Expr score = score_of_vector(frame_.context(), of_key, lanes);
   ExpressionWriter writer(frame_, kLaneAxis, lanes, ptx::Accuracy::Full);
-  const ptx::Value last_vector = index(end_key()) / lanes - 1;
+  const ptx::Value last_vector = (index(end_key()) - 1).assume_natural() / lanes;
   for (int column = 0; column < 2 * products.column_tiles(); column += lanes) {
-    const ptx::Value key = (index(keys.first) + index(ptx::Accumulators::first_column())).assume_natural() / lanes +
-                           ptx::Accumulators::further_column(column) / lanes;
-    score_column(writer, score, {ptx::min(key, last_vector).assume_natural()}, products, column);
+    const ptx::Value key = (index(keys.first) + index(first_own_key(keys.run))).assume_natural() / lanes +
+                           further_key(column, keys.run) / lanes;
+    score_column(writer, score, {ptx::min(key, last_vector).assume_natural()}, products, column, lanes);
   }
 }
 
 // With the columns as constants in the expression, addresses differ by constants, and keys that share a bias load it
 // once.
 void FlashLoop::score_whole_tile(const Expr& of_key, const ptx::Accumulators& products, const Keys& keys) const {
-  constexpr int kPairsInRow = ptx::kMmaColumns / 2;
-  const int lanes = score_lanes(attention_);
+  constexpr int kLanesOfRow = 4;
+  const int lanes = score_lanes(attention_, keys.run);
   const Shape& extents = frame_.group().extents;
   const Index axes = axes_of(
-      Shape{extents[kBatchAxis], extents[kRowAxis], floor_div(attention_.keys, keys.count), kPairsInRow, lanes});
-  const Dim first_key = axes[2] * keys.count + axes[3] * 2 + axes[4];
-  const Values key_axes{index(keys.first.assume_natural() / keys.count), index(ptx::Accumulators::first_column() / 2)};
+      Shape{extents[kBatchAxis], extents[kRowAxis], floor_div(attention_.keys, keys.count), kLanesOfRow, lanes});
+  const Dim first_key = axes[2] * keys.count + axes[3] * keys.run + axes[4];
+  const Values key_axes{index(keys.first.assume_natural() / keys.count), index(ptx::lane_index() % kLanesOfRow)};
   ExpressionWriter writer(frame_, kLaneAxis + 1, lanes, ptx::Accuracy::Full);
   for (int column = 0; column < 2 * products.column_tiles(); column += lanes) {
-    const Dim key = first_key + ptx::Accumulators::further_column(column);
-    score_column(writer, of_key.at(Index{axes[0], axes[1], 0, key, 0}), key_axes, products, column);
+    const Dim key = first_key + further_key(column, keys.run);
+    score_column(writer, of_key.at(Index{axes[0], axes[1], 0, key, 0}), key_axes, products, column, lanes);
   }
 }
 
@@ -214,9 +217,9 @@ void FlashLoop::hide_unseen(const ptx::Accumulators& scores, const Keys& keys) {
   const ptx::Value is_at_edge =
       (common_.end - keys.first < keys.count) | (has_start ? keys.first < common_.first : ptx::Value(false));
   ptx::if_then(is_at_edge, [&] {
-    const ptx::Value own_first = keys.first + ptx::Accumulators::first_column();
+    const ptx::Value own_first = keys.first + first_own_key(keys.run);
     for (int column = 0; column < 2 * scores.column_tiles(); ++column) {
-      const int further = ptx::Accumulators::further_column(column);
+      const int further = further_key(column, keys.run);
       for (int row = 0; row < 2 * scores.row_tiles(); ++row) {
         ptx::Value is_seen = further < ranges_[row].end - own_first;
         if (has_start) is_seen = is_seen & (further >= ranges_[row].first - own_first);
@@ -329,15 +332,24 @@ void FlashLoop::finish() {
   softmax_.normalize(outputs_, attention_.zero_rows, has_keys ? ptx::Value(false) : frame_.size(attention_.keys) == 0);
 }
 
+int longest_key_run(const Attention& attention) {
+  constexpr int kRunOfChunk = 8;
+  const bool loads_along_keys =
+      std::ranges::any_of(loads_in(attention.score), [](const Expr& load) { return load.uses_axis(kKeyAxis); });
+  return loads_along_keys && size_of(attention.operand_type) == 2 ? std::max(score_lanes(attention, kRunOfChunk), 2)
+                                                                  : 2;
+}
+
 SoftmaxCost::SoftmaxCost(const StepContext& context) {
   // A maximum, a scaling, an exponential, a sum, and half a conversion.
   constexpr double kInstructionsPerScore = 4.5;
   const Attention& attention = attention_of(context);
   per_score_ = {.instructions = kInstructionsPerScore, .special_functions = ptx::kWarpSize};
   if (plain_scale(attention.score)) return;
-  const ExpressionCost score(context, score_extents(context), {1, 2},
-                             std::array{score_of_vector(context, attention.score)}, {});
-  per_score_ += score.of_warp(8, 4) * (1.0 / score_lanes(attention)) + Work{.instructions = 2};
+  const int lanes = score_lanes(attention, 2);
+  const ExpressionCost score(context, score_extents(context, lanes), {1, 2},
+                             std::array{score_of_vector(context, attention.score, lanes)}, {});
+  per_score_ += score.of_warp(8, 4) * (1.0 / lanes) + Work{.instructions = 2};
 }
 
 Work SoftmaxCost::of_tiles(int warps, int row_tiles, int keys) const {

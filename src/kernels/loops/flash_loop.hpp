@@ -24,6 +24,9 @@ KeyRange unmasked_keys(Frame& frame, const ptx::Value& batch, const ptx::Value& 
 // The batch and the tile of queries of this block, in a grid of the two.
 ptx::Values locate_queries(Frame& frame, const Shape& grid);
 
+// The adjacent keys that a lane should have, so that it loads their bias or mask as a vector.
+int longest_key_run(const Attention& attention);
+
 // Flash attention for a warp's queries, a tile of keys at a time. Whoever brings the tiles supplies the two products.
 class FlashLoop {
  public:
@@ -46,6 +49,7 @@ class FlashLoop {
     ptx::Value first;  // of the warp; a multiple of `count`
     int count;
     int block_count;
+    int run = 2;  // the order of the tiles' rows leaves a lane so many adjacent keys; see `column_of_tile_row`
   };
   struct Products {
     std::function<void(const ptx::Accumulators& scores)> score;
@@ -79,7 +83,7 @@ class FlashLoop {
   ptx::Value evaluate_for_row(const Expr& expr, const ptx::Value& row);
   ptx::Value bound_of(const Expr& bound, const ptx::Value& row);
   void score_column(ExpressionWriter& writer, const Expr& score, const ptx::Values& key_axes,
-                    const ptx::Accumulators& products, int column) const;
+                    const ptx::Accumulators& products, int column, int lanes) const;
   void score_any_tile(const Expr& of_key, const ptx::Accumulators& products, const Keys& keys) const;
   void score_whole_tile(const Expr& of_key, const ptx::Accumulators& products, const Keys& keys) const;
   void apply_score(const Expr& score, const ptx::Accumulators& products, const Keys& keys) const;

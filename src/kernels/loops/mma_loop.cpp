@@ -33,6 +33,11 @@ int MmaTiling::registers() const {
          Summation::registers(sums, row_tiles(), column_tiles());
 }
 
+int MmaTiling::join_bytes() const {
+  return bytes_to_sum_across_warps(Summation::words_to_join(sums, row_tiles(), column_tiles()), owners(),
+                                   warps_along_depth);
+}
+
 WarpPlace::WarpPlace(const MmaTiling& tiling)
     : row(ptx::warp_index() / tiling.warps_along_columns % tiling.warps_along_rows * tiling.warp_rows()),
       column(ptx::warp_index() % tiling.warps_along_columns * tiling.warp_columns()),
@@ -57,10 +62,21 @@ MmaLoop::MmaLoop(Frame& frame, const MmaTiling& tiling, std::span<const Product>
                             {tile.batch, tile.first_column, run, tiling.sums == Sums::Promoted})),
       left_(frame, product_, Side::Left, left_tile_, frame.threads(),
             {.batch = tile.batch, .first = tile.first_row, .is_padded = tiling.sums == Sums::Promoted}) {
+  frame.allocate(std::max(tiling.join_bytes() - ring_.bytes(), 0));
   const ptx::Value own = frame.size(own_tiles_, ptx::Type::I32);
   const ptx::Value all = frame.size(all_tiles_, ptx::Type::I32);
   turns_.first = tile.split * own;
   turns_.end = tiling.splits == 1 ? all : ptx::min(turns_.first + own, all);
+}
+
+// Whether a stage is filled again right after its last fragments are loaded, rather than in the next turn. Copies
+// through registers cannot, since they must be stored in the turn that loads them.
+bool MmaLoop::refills_at_once() const {
+  return !tiling_.plain && left_.is_asynchronous() && std::ranges::all_of(rights_, &OperandLoader::is_asynchronous);
+}
+
+int MmaLoop::early_stages() const {
+  return is_resident() ? static_cast<int>(own_tiles_.constant()) : tiling_.stages - (refills_at_once() ? 0 : 1);
 }
 
 bool MmaLoop::has_early_weights() const {
@@ -130,15 +146,20 @@ void MmaLoop::multiply_stage(const ptx::Accumulators& sums, const ptx::Address& 
                             {right_tile_, right_in(stage, product), warp_.column, warp_.chunk}, step, product_.type);
     }
   }
-  summation_->end_slice();
 }
 
 void MmaLoop::multiply_resident(const ptx::Accumulators& sums) {
+  const bool is_unrolled = has_tile(early_stages() - 1).is(1) && !narrows(product_.type, tiling_.sums);
+  if (is_unrolled) summation_->unroll();
   for (int stage = 0; stage < early_stages(); ++stage) {
     ring_.copies().wait(early_stages() - 1 - stage);
     ptx::sync_block();
-    ptx::if_then(has_tile(stage), [&] { multiply_stage(sums, ring_.stage(stage)); });
+    ptx::if_then(has_tile(stage), [&] {
+      multiply_stage(sums, ring_.stage(stage));
+      if (!is_unrolled) summation_->end_slice();
+    });
   }
+  summation_->end_slice();
 }
 
 // The first fragments of a stage are loaded during the last step of the one before, which hides the barrier.
@@ -152,14 +173,20 @@ void MmaLoop::multiply_looking_ahead() {
     for (int step = 0; step < steps; ++step) {
       const bool is_last = step + 1 == steps;
       Fragments next = is_last ? Fragments{} : load_fragments(turn.stage, step + 1);
-      if (step == 0) left_.copy(ring_.copies(), turn.free_stage, turn.ahead, turn.has_ahead);
-      if (step == (steps > 2 && tiling_.stages > 2 ? 1 : 0)) {
+      if (step == 0 && !refills_at_once()) left_.copy(ring_.copies(), turn.free_stage, turn.ahead, turn.has_ahead);
+      if (step == (steps > 2 && tiling_.stages > 2 ? 1 : 0) && !refills_at_once()) {
         copy_right(turn.free_stage, turn.ahead, turn.has_ahead);
         ring_.copies().commit();
       }
       if (is_last) {
         ring_.await();
         next = load_fragments(turn.next_stage, 0);
+      }
+      if (is_last && refills_at_once()) {
+        const ptx::Value ahead = turn.number + tiling_.stages;
+        left_.copy(ring_.copies(), turn.stage, ahead, ahead < turns_.end);
+        copy_right(turn.stage, ahead, ahead < turns_.end);
+        ring_.copies().commit();
       }
       summation_->multiply(current.left, current.right);
       current = std::move(next);
@@ -187,7 +214,8 @@ void MmaLoop::multiply_copies(const ptx::Accumulators& sums) {
   if (is_resident()) {
     multiply_resident(sums);
   } else if (!tiling_.plain && ptx::target().has_async_copy()) {
-    ring_.await();
+    ring_.copies().wait(early_stages() - 1);
+    ptx::sync_block();
     multiply_looking_ahead();
   } else {
     ring_.await();
@@ -195,15 +223,28 @@ void MmaLoop::multiply_copies(const ptx::Accumulators& sums) {
       left_.copy(ring_.copies(), stage, turn, wanted);
       copy_right(stage, turn, wanted);
     };
-    ring_.stream(turns_, fill, [&](const CopyRing::Turn& turn) { multiply_stage(sums, turn.stage); });
+    ring_.stream(turns_, fill, [&](const CopyRing::Turn& turn) {
+      multiply_stage(sums, turn.stage);
+      summation_->end_slice();
+    });
   }
 }
 
-void MmaLoop::multiply(const ptx::Accumulators& sums) {
+void MmaLoop::multiply(const ptx::Accumulators& sums, const ptx::Body& before_checks) {
   Summation summation(sums, tiling_.sums, product_.type);
   summation_ = &summation;
+  const auto join = [&] {
+    if (tiling_.warps_along_depth == 1) return;
+    ptx::sync_block();
+    summation.join(ring_.stage(0), {warp_.owner, tiling_.owners(), warp_.slice, tiling_.warps_along_depth});
+  };
   multiply_copies(sums);
-  summation.finish(frame_, frame_.size(own_tiles_, ptx::Type::I32) * tiling_.steps(), [&] { multiply_again(sums); });
+  if (before_checks) before_checks();
+  join();
+  summation.finish(frame_, frame_.size(own_tiles_, ptx::Type::I32) * (tiling_.chunks / ptx::kChunksPerStep), [&] {
+    multiply_again(sums);
+    join();
+  });
   summation_ = nullptr;
 }
 
@@ -228,6 +269,7 @@ void MmaLoop::multiply_through_registers(NarrowedSummation& narrowed, const ptx:
     copy_right(turn.free_stage, ahead, turn.has_ahead);
     ring_.copies().commit();
     multiply_stage(sums, turn.stage);
+    summation_->end_slice();
     ptx::if_then(turn.has_ahead, [&] { narrowed.left().store(); });
     ring_.copies().wait(0);
   });
@@ -267,7 +309,7 @@ void MmaLoop::multiply_narrowed(Frame& frame, const MmaTiling& tiling, std::span
 }
 
 Work MmaLoop::work(const MmaTiling& tiling, const Product& product, const StepContext& context) {
-  constexpr double kLoopInstructions = 12;
+  constexpr double kLoopInstructions = 30;
   constexpr double kTapInstructions = 20;      // to find a turn's place in the window
   constexpr double kCornerInstructions = 4;    // to test a row's pixel against the image
   constexpr double kExpandInstructions = 1.5;  // for each weight

@@ -24,7 +24,8 @@ struct MmaTiling : MmaConfig {
   int stage_rows() const { return rows + products * columns; }
   int copied_rows() const { return stage_rows() * chunks / (32 * warps()); }  // by a thread, for one stage
   int ring_bytes() const { return stages * stage_rows() * chunks * 16; }
-  int registers() const;  // an estimate
+  int join_bytes() const;  // for the sums of warps that share the depth, in the ring's place
+  int registers() const;   // an estimate
 };
 
 // A warp's place in a block's tile.
@@ -54,7 +55,8 @@ class MmaLoop {
   // Weights do not depend on the previous kernel, so the first of these may come before the wait for it.
   void start_weights();
   void start_activations();
-  void multiply(const ptx::Accumulators& sums);
+  // Of warps that share the depth, the first gets the sums. Loads that start `before_checks` overlap with those.
+  void multiply(const ptx::Accumulators& sums, const ptx::Body& before_checks = {});
 
   // All of the above for F32 operands with promoted sums. A block whose scales do not suit runs a wide loop as well,
   // on the operands as they were.
@@ -71,7 +73,8 @@ class MmaLoop {
   };
 
   bool is_resident() const { return own_tiles_.is_constant() && own_tiles_.constant() <= tiling_.stages; }
-  int early_stages() const { return is_resident() ? static_cast<int>(own_tiles_.constant()) : tiling_.stages - 1; }
+  bool refills_at_once() const;
+  int early_stages() const;
   bool has_early_weights() const;
   ptx::Value has_tile(int number) const;
   ptx::Address right_in(const ptx::Address& stage, size_t product) const;

@@ -24,10 +24,10 @@ struct PatchTiling : PatchConfig {
   int line_bytes() const {
     return given_chunks > 0 ? kWidth * given_chunks * 16 : (kWidth + extra_width) * pixel_bytes();
   }
-  int loaded_lines() const { return is_strip ? lines * taps_down : lines + extra_height; }  // by a warp, for a step
-  // A strip is padded rather than swizzled, so that its taps lie at constant distances.
-  int pitch_chunks() const { return given_chunks > 0 ? given_chunks : is_strip ? chunks + 1 : chunks; }
-  int patch_bytes() const { return given_chunks > 0 ? 0 : pixels() * pitch_chunks() * 16; }
+  int loaded_lines() const { return lines + extra_height; }  // by a warp, for a step
+  // Of a strip, this is the whole patch: a row has a pixel of each line, and a chunk that keeps rows in other banks.
+  ptx::SharedTile line() const;
+  int patch_bytes() const { return given_chunks > 0 ? 0 : line().bytes() * (is_strip ? 1 : height() + extra_height); }
   int stage_bytes() const { return taps_down * filters() * pixel_bytes(); }
   int shared_bytes() const { return 2 * stage_bytes() + patches * patch_bytes(); }
   int accumulators() const { return lines * columns / 2; }
@@ -37,14 +37,20 @@ struct PatchTiling : PatchConfig {
   int pixel_threads() const { return ptx::SharedTile(1, chunks).threads_per_row(); }
   int passes(int rows) const { return (rows * pixel_threads() + threads() - 1) / threads(); }  // to copy them
   int patch_passes_per_turn() const { return (passes(pixels()) + taps_across - 1) / taps_across; }
-  int registers() const;  // an estimate
+  bool is_padded() const { return slices * chunks > channel_chunks; }  // the last slice, with zeros
+  int registers() const;                                               // an estimate
+  // As `patch_grid`, with a strip's phases across.
+  Shape grid(const Product& product) const;
 
   bool is_narrowed;
-  bool is_strip;  // whose row tiles are 16 pixels below each other, so that taps share none
+  // A warp deals a strip's pixels out to its lines in turn, so that the next tap reads the next line, as in an image.
+  bool is_strip;
   int taps_down;
   int taps_across;
   int extra_height;
   int extra_width;
+  int phases;  // of a dilated strip: a patch has the pixels that lie so far apart
+  int channel_chunks;
   int slices;  // of the channels
 };
 
@@ -63,13 +69,16 @@ class PatchLoop {
   };
   // It waits for the previous kernel. If the tiling narrows, the product is one of `with_narrowed_rows`.
   static void convolve(Frame& frame, const Product& product, const PatchTiling& tiling, const Place& place, int run,
-                       const ptx::Accumulators& sums);
+                       const ptx::Accumulators& sums, const ptx::Body& before_checks = {});
 
  private:
   PatchLoop(Frame& frame, const Product& product, const PatchTiling& tiling, const Place& place, int run);
 
   ptx::Address patch_in(const ptx::Value& slice) const;
   ptx::Value tap_across(const ptx::Value& turn) const;
+  ptx::Value own_chunk() const;
+  ptx::Value has_chunk() const;
+  ptx::Value has_channels(const ptx::Value& slice) const;
   void copy_weights(const ptx::Address& stage, const ptx::Value& turn);
   // A pixel of the patch, and the thread's chunk of it.
   struct Pixel {
@@ -77,19 +86,20 @@ class PatchLoop {
     ptx::Value offset;  // in the image
     ptx::Value is_inside;
   };
+  Pixel locate(const ptx::Value& slice, const ptx::Value& down, const ptx::Value& across) const;
   Pixel locate(const ptx::Value& slice, const ptx::Value& pixel) const;
   void for_own_pixels(const std::function<void(const ptx::Value&)>& body) const;
   void await_turn(const ptx::Value& turn);
-  void multiply_strip(const ptx::Address& stage, const ptx::Value& turn, int step, const ptx::Value& tap,
-                      Summation& summation) const;
-  void copy_pixel(ptx::ChunkCopies& copies, const ptx::Value& slice, const ptx::Value& pixel,
+  void copy_pixel(ptx::ChunkCopies& copies, const ptx::Value& slice, const Pixel& pixel,
                   const ptx::Value& wanted) const;
+  void copy_patch_in_loop(const ptx::Value& slice);
   void copy_patch(const ptx::Value& slice);
+  ptx::TilePlace place_of_line(const ptx::Value& turn, int line) const;
   void multiply_step(const ptx::Address& stage, const ptx::Value& turn, int step, Summation& summation);
   void multiply(const ptx::Address& stage, const ptx::Value& turn, Summation& summation);
   void run_turn(const CopyRing::Turn& turn, Summation& summation);
   void redo_turn(const ptx::Value& turn, Summation& summation);
-  void run_with_copies(const ptx::Accumulators& sums);
+  void run_with_copies(const ptx::Accumulators& sums, const ptx::Body& before_checks);
   void run_through_registers(NarrowedSummation& narrowed);
 
   Frame& frame_;

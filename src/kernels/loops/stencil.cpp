@@ -34,6 +34,7 @@ size_t distinct_loads(const Group& group, const Strip& strip) {
 
 Group in_strips(const Group& group, const Strip& strip) {
   if (strip.rows == 1) return group;
+  if (strip.lines > 1) return in_strips(in_strips(group, {strip.rows, strip.spacing}), {strip.lines, strip.period()});
   Group strips = group;
   strips.extents[0] = floor_div(group.extents[0], strip.rows);
   strips.reductions.clear();
@@ -95,6 +96,13 @@ std::vector<Strip> overlapping_strips(const Group& group) {
   }
   // Along the window's last axis, what a strip shares is used up soonest. Along the others it may spill.
   std::ranges::stable_sort(strips, {}, &Strip::spacing);
+  // Two lines share the weights, and all but one line of what they read.
+  const auto next_axis = std::ranges::find_if(
+      strips, [&](const Strip& each) { return each.spacing > strips[0].spacing && each.rows % 2 == 0; });
+  if (next_axis == strips.end()) return strips;
+  const int64_t line_spacing = next_axis->spacing;
+  for (size_t number = 0; strips[number].spacing == strips[0].spacing; ++number)
+    strips.push_back({strips[number].rows, strips[number].spacing, 2, line_spacing});
   return strips;
 }
 

@@ -1,6 +1,7 @@
 #include "kernels/loops/summation.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <limits>
 
@@ -18,8 +19,10 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLeastNormalHalf = 0x1p-14F;
 constexpr float kMostCancelling = 8;
 constexpr unsigned kMagnitudesOfPair = 0x7fff7fff;
+constexpr std::array<unsigned, 2> kSignsOfPair{0x8000, 0x80000000};
 // With fewer, all of a row or a column is too often small by chance.
 constexpr int kLeastLines = 8;
+constexpr int kSampledRows = 2;  // of a lane
 
 void add_zeros(std::vector<ptx::Variable>& words, int count) {
   for (int word = 0; word < count; ++word) words.emplace_back(ptx::Value::integer(ptx::Type::U32, 0));
@@ -27,13 +30,19 @@ void add_zeros(std::vector<ptx::Variable>& words, int count) {
 
 ptx::Value has_bits(const ptx::Value& bits) { return (bits & kMagnitudesOfPair) != 0; }
 
+ptx::Value pair_of(const ptx::Value& x) { return ptx::pack(Values(2, ptx::typed(x, ptx::Type::F32)), DType::F16)[0]; }
+
+ptx::Value larger_of_pairs(const ptx::Value& a, const ptx::Value& b) { return ptx::largest_of_f16_pairs(Values{a, b}); }
+
+ptx::Value has_no_sign(const Values& pairs) { return (ptx::fold(pairs, std::bit_or()) & ~kMagnitudesOfPair) == 0; }
+
 // Whether something holds in any of some lanes, given as bits and a shift.
 ptx::Value any_of(const ptx::Value& holds, unsigned lanes, const ptx::Value& shift) {
   return (ptx::ballot(holds) & (ptx::Value::integer(ptx::Type::U32, lanes) << ptx::convert(shift, ptx::Type::U32))) !=
          0;
 }
 
-// The full checks take three times as long, so a warp makes them only if a lane cannot tell from its own sums.
+// The full checks are long, so a warp makes them only if a quick one fails in some lane.
 ptx::Value in_doubt(const ptx::Value& is_sound, const std::function<ptx::Value()>& is_spoilt) {
   const ptx::Variable verdict(false);
   ptx::if_then(ptx::ballot(~is_sound) != 0, [&] { verdict.set(is_spoilt()); });
@@ -66,20 +75,43 @@ Summation::Summation(const ptx::Accumulators& sums, Sums kind, DType type, bool 
 }
 
 void Summation::multiply(std::span<const ptx::Value> left, std::span<const ptx::Value> right) {
+  multiply_noted(left, right);
+  note_rows(left);
+  note_columns(right);
+}
+
+void Summation::multiply_noted(std::span<const ptx::Value> left, std::span<const ptx::Value> right) {
   if (kind_ == Sums::Wide) return ptx::multiply(sums_, left, right, type_);
   if (kind_ == Sums::Half)
     return ptx::set_all(half_sums_, ptx::multiply_in_half(ptx::get_all(half_sums_), left, right));
   slice_ = ptx::multiply_in_half(slice_, left, right);
-  note_operands(left, right);
   if (++slice_steps_ == kSliceSteps) end_slice();
 }
 
-void Summation::note_operands(std::span<const ptx::Value> left, std::span<const ptx::Value> right) const {
-  for (size_t row = 0; row < row_bits_.size(); ++row) {
-    const size_t word = row / 2 * 4 + row % 2;
-    row_bits_[row].set(row_bits_[row].get() | left[word] | left[word + 2]);
+// Neighbouring rows have most of a long window in common.
+void Summation::note_rows(std::span<const ptx::Value> lines, int taps) const {
+  const int tiles = sums_.row_tiles();
+  for (int half = 0; is_promoted() && half < 2; ++half) {
+    const auto with_line = [&](const ptx::Value& bits, int line) {
+      return bits | lines[4 * line + half] | lines[4 * line + half + 2];
+    };
+    const ptx::Value none = ptx::Value::integer(ptx::Type::U32, 0);
+    Values heads(tiles + 1, none);  // from each tile's first line on
+    for (int line = tiles - 1; taps > tiles && line < taps; ++line)
+      heads[tiles - 1] = with_line(heads[tiles - 1], line);
+    for (int tile = tiles - 1; taps > tiles && tile-- > 0;) heads[tile] = with_line(heads[tile + 1], tile);
+    ptx::Value tail = none;
+    for (int tile = 0; tile < tiles; ++tile) {
+      ptx::Value bits = row_bits_[2 * tile + half].get();
+      for (int tap = 0; taps <= tiles && tap < taps; ++tap) bits = with_line(bits, tile + tap);
+      if (taps > tiles && tile > 0) tail = with_line(tail, tile + taps - 1);
+      row_bits_[2 * tile + half].set(bits | heads[tile] | tail);
+    }
   }
-  for (size_t tile = 0; tile < column_bits_.size(); ++tile)
+}
+
+void Summation::note_columns(std::span<const ptx::Value> right) const {
+  for (size_t tile = 0; is_promoted() && tile < column_bits_.size(); ++tile)
     column_bits_[tile].set(column_bits_[tile].get() | right[2 * tile] | right[2 * tile + 1]);
 }
 
@@ -92,11 +124,12 @@ void Summation::add_slice(Values slice) {
 
 void Summation::end_slice() {
   if (slice_.empty()) return;
+  const bool is_first = is_unrolled_ && ++slices_ == 1;
   const Values halves = ptx::unpack(slice_, DType::F16, 2 * static_cast<int>(slice_.size()));
   for (size_t number = 0; number < halves.size(); ++number)
-    sums_.all()[number].set(sums_.all()[number].get() + halves[number]);
+    sums_.all()[number].set(is_first ? halves[number] : sums_.all()[number].get() + halves[number]);
   for (size_t tile = 0; tile < slice_peaks_.size(); ++tile) {
-    Values pairs{slice_peaks_[tile].get()};
+    Values pairs = is_first ? Values{} : Values{slice_peaks_[tile].get()};
     for (size_t word = 2 * tile; word < slice_.size(); word += 2 * slice_peaks_.size())
       pairs.insert(pairs.end(), {slice_[word], slice_[word + 1]});
     slice_peaks_[tile].set(ptx::largest_of_f16_pairs(pairs));
@@ -122,10 +155,17 @@ ptx::Value Summation::loaded_rows() const {
   return ptx::reduce_lanes(count, [](const ptx::Value& a, const ptx::Value& b) { return a + b; }, 4);
 }
 
-ptx::Value Summation::column_peak(int column) const {
-  Values sizes;
-  for (int row = 0; row < 2 * sums_.row_tiles(); ++row) sizes.push_back(ptx::abs(sums_.at(row, column).get()));
-  return ptx::reduce_lanes(ptx::fold(sizes, ptx::max), ptx::max, 4);
+// The warp's largest sums of each column, in pairs of F16, over so many rows of each lane.
+Values Summation::column_peaks(int rows) const {
+  Values own;
+  for (int column = 0; column < 2 * sums_.column_tiles(); ++column) {
+    Values sizes;
+    for (int row = 0; row < rows; ++row) sizes.push_back(ptx::abs(sums_.at(row, column).get()));
+    own.push_back(ptx::fold(sizes, ptx::max));
+  }
+  Values peaks = slices_ == 1 ? ptx::get_all(slice_peaks_) : ptx::pack(own, DType::F16);
+  for (ptx::Value& pair : peaks) pair = ptx::reduce_lanes(pair, larger_of_pairs, 4);
+  return peaks;
 }
 
 ptx::Value Summation::slice_peak(int column) const {
@@ -189,47 +229,57 @@ ptx::Value Summation::is_beyond_chance(const ptx::Value& cancelled_columns) cons
   return (ptx::reduce_lanes(likeness, add) <= 0) | (ptx::reduce_lanes(cancelled_columns * 3 - columns, add) > 0);
 }
 
-// An overflow leaves a sum that is not finite. A column that is far smaller than its slices has kept little but their
-// rounding errors.
-ptx::Value Summation::has_overflowed_or_cancelled() const {
-  ptx::Value total = 0.0F;
-  for (const ptx::Variable& sum : sums_.all()) total = total + ptx::abs(sum.get());
-  if (slice_peaks_.empty()) return ~(total < kInfinity);
-  ptx::Value cancelled = 0;
-  for (int column = 0; column < 2 * sums_.column_tiles(); ++column)
-    cancelled = cancelled + ptx::select(slice_peak(column) > column_peak(column) * kMostCancelling, 1, 0);
-  const auto is_significant = [&] { return (loaded_rows() >= kLeastLines) & is_beyond_chance(cancelled); };
-  return ~(total < kInfinity) | in_doubt(cancelled == 0, is_significant);
+ptx::Value Summation::has_overflowed() const {
+  constexpr unsigned kCarriesOutOfInfinity = 0x04000400;
+  if (!slice_peaks_.empty())
+    return ~has_no_sign({ptx::largest_of_f16_pairs(ptx::get_all(slice_peaks_)) + kCarriesOutOfInfinity});
+  Values sizes;
+  for (const ptx::Variable& sum : sums_.all()) sizes.push_back(ptx::abs(sum.get()));
+  return ~(ptx::fold(sizes, std::plus()) < kInfinity);
 }
 
-// Whether the lane's own sums show that none of its columns is small, has cancelled or has overflowed.
-ptx::Value Summation::has_sound_columns(const ptx::Value& least) const {
-  ptx::Value is_sound = true;
-  Values peaks;
-  for (int column = 0; column < 2 * sums_.column_tiles(); ++column) {
-    Values sizes;
-    for (int row = 0; row < 2 * sums_.row_tiles(); ++row) sizes.push_back(ptx::abs(sums_.at(row, column).get()));
-    peaks.push_back(ptx::fold(sizes, ptx::max_or_nan));
-    is_sound = is_sound & (peaks.back() >= least);
-    if (!slice_peaks_.empty()) is_sound = is_sound & (peaks.back() * kMostCancelling >= slice_peak(column));
-  }
-  return is_sound & (ptx::fold(peaks, ptx::max) < kInfinity);
+// A column that is far smaller than its slices has kept little but their rounding errors.
+ptx::Value Summation::has_cancelled(const Values& sampled_peaks) const {
+  if (slice_peaks_.empty() || slices_ == 1) return false;
+  const auto margins = [&](Values peaks) {
+    for (size_t tile = 0; tile < peaks.size(); ++tile) {
+      peaks[tile] = ptx::subtract_f16_pairs(
+          peaks[tile], ptx::multiply_f16_pairs(slice_peaks_[tile].get(), pair_of(1 / kMostCancelling)));
+    }
+    return peaks;
+  };
+  return in_doubt(has_no_sign(margins(sampled_peaks)), [&] {
+    ptx::Value cancelled = 0;
+    for (const ptx::Value& margin : margins(column_peaks(2 * sums_.row_tiles()))) {
+      for (const unsigned sign : kSignsOfPair) cancelled = cancelled + ptx::select((margin & sign) != 0, 1, 0);
+    }
+    return in_doubt(cancelled == 0, [&] { return (loaded_rows() >= kLeastLines) & is_beyond_chance(cancelled); });
+  });
 }
 
-ptx::Value Summation::has_sound_rows(const ptx::Value& least) const {
+// A few of the sums mostly show that no line is small.
+ptx::Value Summation::has_underflowed(const Values& sampled_peaks, const ptx::Value& least) const {
   constexpr int kSampledColumns = 4;
-  ptx::Value is_sound = true;
+  Values margins;
+  for (const ptx::Value& pair : sampled_peaks) margins.push_back(ptx::subtract_f16_pairs(pair, pair_of(least)));
+  ptx::Value has_sound_rows = true;
   for (int row = 0; row < 2 * sums_.row_tiles(); ++row) {
     Values sizes;
     for (int column = 0; column < std::min(2 * sums_.column_tiles(), kSampledColumns); ++column)
       sizes.push_back(ptx::abs(sums_.at(row, column).get()));
-    is_sound = is_sound & (ptx::fold(sizes, ptx::max) >= least);
+    has_sound_rows = has_sound_rows & ((ptx::fold(sizes, ptx::max) >= least) | ~has_bits(row_bits_[row].get()));
   }
-  return is_sound;
+  return in_doubt(has_sound_rows & has_no_sign(margins), [&] {
+    // The columns beyond an operand's edge are zeros.
+    ptx::Value is_sound = has_sound_rows;
+    for (int column = 0; column < 2 * sums_.column_tiles(); ++column)
+      is_sound = is_sound & (((margins[column / 2] & kSignsOfPair[column % 2]) == 0) | ~is_column_loaded(column));
+    return in_doubt(is_sound, [&] { return has_small_line(least); });
+  });
 }
 
 void Summation::redo_if(Frame& frame, const ptx::Value& has_underflowed, const ptx::Body& redo) {
-  redo_where(frame, has_underflowed | has_overflowed_or_cancelled(), redo);
+  redo_where(frame, has_underflowed | has_overflowed() | has_cancelled(column_peaks(kSampledRows)), redo);
 }
 
 void Summation::redo_where(Frame& frame, const ptx::Value& is_spoilt, const ptx::Body& redo) {
@@ -241,15 +291,40 @@ void Summation::redo_where(Frame& frame, const ptx::Value& is_spoilt, const ptx:
   });
 }
 
+void Summation::widen() {
+  if (kind_ != Sums::Half) return;
+  ptx::set_all(sums_.all(), ptx::unpack(ptx::get_all(half_sums_), DType::F16, static_cast<int>(sums_.all().size())));
+  kind_ = Sums::Wide;
+}
+
+void Summation::join(const ptx::Address& buffer, const WarpSlices& warp) {
+  widen();
+  std::vector<Partials> partials{{sums_.all(), std::plus()}};
+  if (is_promoted()) {
+    partials.insert(partials.end(),
+                    {{slice_peaks_, larger_of_pairs}, {row_bits_, std::bit_or()}, {column_bits_, std::bit_or()}});
+  }
+  join_across_warps(buffer, partials, warp);
+  has_totals_ = warp.slice == 0;
+  slices_ *= warp.slices;
+}
+
 void Summation::finish(Frame& frame, const ptx::Value& steps, const ptx::Body& redo) {
-  if (kind_ == Sums::Half)
-    ptx::set_all(sums_.all(), ptx::unpack(ptx::get_all(half_sums_), DType::F16, static_cast<int>(sums_.all().size())));
+  widen();
   if (kind_ != Sums::Promoted) return;
   // Underflow costs each step up to half of the least subnormal, which is lost in fp16's own rounding unless a whole
   // row or column of the warp's sums is small.
   const ptx::Value least = ptx::sqrt(ptx::convert(steps, ptx::Type::F32), ptx::Accuracy::Half) * kLeastNormalHalf;
-  const auto check = [&] { return has_small_line(least) | has_overflowed_or_cancelled(); };
-  redo_where(frame, in_doubt(has_sound_columns(least) & has_sound_rows(least), check), redo);
+  const ptx::Variable is_spoilt(false);
+  ptx::if_then(has_totals_, [&] {
+    const Values peaks = column_peaks(kSampledRows);
+    is_spoilt.set(has_overflowed() | has_cancelled(peaks) | has_underflowed(peaks, least));
+  });
+  redo_where(frame, is_spoilt.get(), redo);
+}
+
+int Summation::words_to_join(Sums kind, int row_tiles, int column_tiles) {
+  return 4 * row_tiles * column_tiles + (kind == Sums::Promoted ? 2 * (row_tiles + column_tiles) : 0);
 }
 
 int Summation::registers(Sums kind, int row_tiles, int column_tiles) {
@@ -266,11 +341,10 @@ Work Summation::work_of_steps(Sums kind, int steps, int row_tiles, int column_ti
 }
 
 Work Summation::work_to_finish(Sums kind, int row_tiles, int column_tiles) {
-  constexpr double kInstructionsPerTile = 4;
-  constexpr double kInstructionsPerLine = 5;
+  constexpr double kInstructionsPerLine = 6;
+  constexpr double kInstructionsToAgree = 20;
   if (kind != Sums::Promoted) return {};
-  return {.instructions =
-              kInstructionsPerTile * row_tiles * column_tiles + kInstructionsPerLine * 2 * (row_tiles + column_tiles)};
+  return {.instructions = kInstructionsToAgree + kInstructionsPerLine * 2 * (row_tiles + column_tiles), .shuffles = 3};
 }
 
 std::vector<Sums> sums_for(const StepContext& context, DType type, bool is_exact) {

@@ -23,7 +23,7 @@ class TermTable {
         tiling_(tiling),
         statistics_(frame.group().columns->statistics),
         terms_(tiling.config.threads * tiling.config.lanes),
-        rows_of_term_(static_cast<float>(tiling.config.strip.rows)),
+        rows_of_term_(static_cast<float>(tiling.config.strip.members())),
         start_(frame.allocate(static_cast<int>(statistics_.size()) * terms_ * kFloatBytes)),
         partials_(frame.context().add_column_partials(ceil_div(tiling.rows, tiling.rows_per_block()))) {}
 
@@ -35,7 +35,7 @@ class TermTable {
     std::vector<ptx::Values> totals;
     for (const ColumnStatistic& statistic : statistics_) {
       std::vector<ptx::Values> lanes(config.lanes);
-      for (int row = 0; row < config.strip.rows; ++row) {
+      for (int row = 0; row < config.strip.members(); ++row) {
         const ptx::Values elements =
             loop.writer().evaluate(member++->element.at(tiling_.axes(0)), loop.row_site(), loop.row_exists());
         for (int lane = 0; lane < config.lanes; ++lane) {
@@ -107,10 +107,11 @@ class TermTable {
 
 bool suits_channel_partials(const Group& group, const RowConfig& config) {
   const Group::Columns& columns = *group.columns;
-  const int64_t spacing = config.strip.rows == 1 ? 1 : config.strip.spacing;
   // So many rows make whole blocks of whole strips.
-  const int64_t period = std::lcm(int64_t{config.threads} * config.lanes, spacing) * config.strip.rows;
-  return config.threads_per_row == 1 && (config.strip.rows == 1 || spacing % columns.width.constant() == 0) &&
+  const int64_t period =
+      std::lcm(int64_t{config.threads} * config.lanes, config.strip.period()) * config.strip.members();
+  return config.threads_per_row == 1 &&
+         (config.strip.rows == 1 || config.strip.spacing % columns.width.constant() == 0) &&
          (columns.images == 1 || floor_div(group.extents[0], columns.images).is_multiple_of(period));
 }
 
@@ -121,7 +122,7 @@ void count_channel_partials(const Group& group, const RowConfig& config, Resourc
   const auto width = static_cast<double>(group.columns->width.constant());
   resources.activation_bytes += 2 * resources.blocks * width * statistics * kFloatBytes;
   resources.shared_bytes += statistics * terms * kFloatBytes;
-  resources.once += Work{.instructions = resources.warps() * config.lanes * (config.strip.rows + 1.0) +
+  resources.once += Work{.instructions = resources.warps() * config.lanes * (config.strip.members() + 1.0) +
                                          kInstructionsPerTerm * terms / std::min<double>(width, ptx::kWarpSize),
                          .local_bytes = 2.0 * terms * kFloatBytes,
                          .global_bytes = width * kFloatBytes,

@@ -31,6 +31,14 @@ int lanes_for(const Group& group, int run) {
   return static_cast<int>(std::gcd<int64_t>(run, group.extents[kColumnAxis].divisor()));
 }
 
+ptx::Accuracy accuracy_of_stage(const Frame& frame, const Group& stage) {
+  const Group& whole = frame.group();
+  // All that it makes is the next product's 16-bit operand.
+  if (whole.kind == Group::Kind::Chain && stage.stores.empty() && stage.reductions.empty()) return ptx::Accuracy::Half;
+  const Graph& graph = frame.context().graph();
+  return whole.reductions.empty() ? accuracy_for(graph, stores_of(whole)) : accuracy_for(graph, whole);
+}
+
 Shape vector_extents(const Group& group, int lanes) {
   return {group.patch ? Group::Patch::kMostPixels : group.extents[kBatchAxis], group.extents[kRowAxis],
           floor_div(group.extents[kColumnAxis], lanes), lanes};
@@ -50,6 +58,10 @@ ptx::Value column_of_tile_row(const ptx::Value& row, int run) {
 }
 
 int longest_run(int warp_columns) { return std::gcd(warp_columns, 32) / 4; }
+
+int longest_run(int warp_columns, const Group& group) {
+  return std::max(lanes_for(group, longest_run(warp_columns)), 2);
+}
 
 Epilogue::RowFinder Epilogue::consecutive_rows(Frame& frame, const Tiling& tiling, const ptx::Value& first_row) {
   return [&frame, rows = frame.group().extents[kRowAxis], tiling, first_row](int own_row) {
@@ -80,9 +92,7 @@ Epilogue::Epilogue(Frame& frame, const Group& group, const Tiling& tiling, const
       group_(group),
       tiling_(tiling),
       lanes_(lanes_for(group_, tiling.run)),
-      writer_(frame, kLaneAxis, lanes_,
-              frame.group().reductions.empty() ? accuracy_for(frame.context().graph(), stores_of(frame.group()))
-                                               : accuracy_for(frame.context().graph(), frame.group())),
+      writer_(frame, kLaneAxis, lanes_, accuracy_of_stage(frame, group)),
       batch_(ptx::convert(batch, frame.index_type())),
       find_row_(std::move(find_row)),
       first_column_(ptx::convert(first_column, frame.index_type())) {
@@ -193,13 +203,17 @@ void Epilogue::write(const ptx::Accumulators& sums) {
   write_columns(sums, [](int) {});
 }
 
+std::span<const Epilogue::Vector> Epilogue::batch_at(size_t first) const {
+  const auto size = static_cast<size_t>(std::min(tiling_.elements_in_flight / lanes_, 16));
+  first = std::min(first, vectors_.size());
+  return std::span(vectors_).subspan(first, std::min(size, vectors_.size() - first));
+}
+
+void Epilogue::preload_first() { preload(batch_at(0), ExpressionWriter::Sources::All); }
+
 void Epilogue::write_columns(const ptx::Accumulators& sums, const std::function<void(int)>& after_column) {
-  const auto batch_size = static_cast<size_t>(std::min(tiling_.elements_in_flight / lanes_, 16));
-  const auto batch_at = [&](size_t first) {
-    first = std::min(first, vectors_.size());
-    return std::span<const Vector>(vectors_).subspan(first, std::min(batch_size, vectors_.size() - first));
-  };
-  preload(batch_at(0), ExpressionWriter::Sources::All);
+  const size_t batch_size = batch_at(0).size();
+  preload_first();
   for (size_t first = 0; first < vectors_.size(); first += batch_size) {
     preload(batch_at(first + batch_size), ExpressionWriter::Sources::All);
     for (const Vector& vector : batch_at(first)) {
@@ -298,7 +312,7 @@ EpilogueCost::EpilogueCost(const StepContext& context, const Group& group, const
   constexpr double kInstructionsToTotal = 1.5;  // an element's share of a column's shuffles
   constexpr double kBytesPerLine = 64;          // that the four lanes of a row cover
   constexpr double kSharedAddresses = 0.5;      // among the vectors of a row
-  const int lanes = lanes_for(group, kLongestRun);
+  const int lanes = lanes_ = lanes_for(group, kLongestRun);
   const Index axes = vector_axes(group, lanes);
   std::vector<Expr> values;
   std::vector<Store> stores;
@@ -321,15 +335,27 @@ EpilogueCost::EpilogueCost(const StepContext& context, const Group& group, const
     row_loads_ = std::max<size_t>(row_loads_, std::ranges::count_if(loads_in(expr), varies_by_row));
 }
 
+int EpilogueCost::registers() const {
+  constexpr int kFreeLoads = 2;
+  return std::clamp(static_cast<int>(row_loads_) - kFreeLoads, 0, 2) * Epilogue::Tiling().elements_in_flight / 2;
+}
+
 bool EpilogueCost::has_room_for(int accumulators) const {
   constexpr size_t kManyLoads = 8;
   constexpr int kFewAccumulators = 32;
   return row_loads_ < kManyLoads || accumulators <= kFewAccumulators;
 }
 
-Work EpilogueCost::of_tile(int rows, int columns, int accumulators) const {
+Work EpilogueCost::of_tile(int rows, int columns, int accumulators, int run) const {
+  constexpr double kInstructionsPerAccess = 3;
   const int batches = accumulators / Epilogue::Tiling().elements_in_flight;
-  return of_element_ * (static_cast<double>(rows) * columns) + Work{.trips = loads_rows() ? batches / 2.0 : 0};
+  // Shorter vectors take more accesses, each of which touches as many lines.
+  const double accesses = std::max(lanes_ / run, 1);
+  Work element = of_element_;
+  element.instructions += (accesses - 1) * kInstructionsPerAccess * element.global_lines / 8;
+  element.local_bytes *= accesses;
+  element.global_lines *= accesses;
+  return element * (static_cast<double>(rows) * columns) + Work{.trips = loads_rows() ? batches / 2.0 : 0};
 }
 
 }  // namespace kiln

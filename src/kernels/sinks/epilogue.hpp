@@ -15,6 +15,8 @@ namespace kiln {
 // tile. It only moves bits, so it may be applied to the parts of a sum that have none in common.
 ptx::Value column_of_tile_row(const ptx::Value& row, int run);
 int longest_run(int warp_columns);
+// No longer than the group's vectors, so that the lanes of a row fill sectors with each store.
+int longest_run(int warp_columns, const Group& group);
 
 // Computes and stores a Tiles group's outputs straight from a warp's accumulators. It must not outlive the scope in
 // which it is first used.
@@ -54,6 +56,8 @@ class Epilogue {
 
   // Starts loading what the epilogue reads, if there are few enough accumulators to leave registers for it.
   void preload(ExpressionWriter::Sources sources);
+  // The same for the elements that are written first, once the main loop has freed its registers.
+  void preload_first();
   // Starts bringing what it reads into L2, which takes no registers.
   void prefetch();
   // Computes the group's reductions, for a block that has whole rows. All its warps take part, before they write.
@@ -88,6 +92,7 @@ class Epilogue {
     ptx::Value exists;
     ptx::Value has_column;
   };
+  std::span<const Vector> batch_at(size_t first) const;
   void write_columns(const ptx::Accumulators& sums, const std::function<void(int)>& after_column);
   Place locate(const Vector& vector);
   ptx::Value sum_at(const ptx::Accumulators& sums, int own_row, int own_column) const;
@@ -118,14 +123,16 @@ class EpilogueCost {
   EpilogueCost(const StepContext& context, const Group& group, const Expr& operand);
 
   bool loads_rows() const { return row_loads_ > 0; }
+  int registers() const;  // beyond those that the main loop leaves free
   // An epilogue that gathers much for each element spills beside many sums, and then takes seconds to compile.
   bool has_room_for(int accumulators) const;
 
   // For a block's tile, of which each thread that writes holds so many sums.
-  Work of_tile(int rows, int columns, int accumulators) const;
+  Work of_tile(int rows, int columns, int accumulators, int run = 8) const;
 
  private:
   Work of_element_;
+  int lanes_;
   size_t row_loads_ = 0;  // the most of one expression
 };
 

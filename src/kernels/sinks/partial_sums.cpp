@@ -36,21 +36,47 @@ void load_sums(const ptx::Accumulators& sums, const ptx::Address& own, bool add)
 
 }  // namespace
 
-int bytes_to_sum_across_warps(int accumulators, int owners, int slices) {
-  return accumulators / 4 * kTileBytes * owners * (slices - 1);
+int bytes_to_sum_across_warps(int words, int owners, int slices) {
+  return (words + 3) / 4 * kTileBytes * owners * (slices - 1);
+}
+
+void join_across_warps(const ptx::Address& buffer, std::span<const Partials> partials, const WarpSlices& warp) {
+  std::vector<std::pair<ptx::Variable, const ptx::Combine*>> words;
+  for (const Partials& each : partials) {
+    for (const ptx::Variable& word : each.words) words.emplace_back(word, &each.combine);
+  }
+  const auto count = static_cast<int>(words.size());
+  const int warp_bytes = bytes_to_sum_across_warps(count, 1, 2);
+  const ptx::Address own = buffer + (warp.owner * warp_bytes + ptx::lane_index() * kLaneBytes);
+  const auto place = [&](const ptx::Value& other, int word) {
+    return own + other * (warp.owners * warp_bytes) + word / 4 * kTileBytes;
+  };
+  ptx::if_then(warp.slice != 0, [&] {
+    for (int first = 0; first < count; first += 4) {
+      ptx::Values four;
+      for (int word = first; word < first + 4; ++word)
+        four.push_back(ptx::bitcast(words[std::min(word, count - 1)].first.get(), ptx::Type::U32));
+      ptx::store_words(place(warp.slice - 1, first), four, kLaneBytes);
+    }
+  });
+  ptx::sync_block();
+  ptx::if_then(warp.slice == 0, [&] {
+    for (int other = 0; other + 1 < warp.slices; ++other) {
+      ptx::Values four;
+      for (int word = 0; word < count; ++word) {
+        if (word % 4 == 0) four = ptx::load_words(place(other, word), kLaneBytes);
+        const auto& [total, combine] = words[word];
+        total.set((*combine)(total.get(), ptx::bitcast(four[word % 4], total.storage().type())));
+      }
+    }
+  });
 }
 
 void sum_across_warps(Frame& frame, const ptx::Accumulators& sums, const WarpSlices& warp, const ptx::Body& next) {
   if (warp.slices == 1) return next();
-  const int slice_bytes = warp.owners * bytes_of(sums);
-  const ptx::Address own =
-      frame.allocate((warp.slices - 1) * slice_bytes) + (warp.owner * bytes_of(sums) + ptx::lane_index() * kLaneBytes);
-  ptx::if_then(warp.slice != 0, [&] { store_sums(sums, own + (warp.slice - 1) * slice_bytes); });
-  ptx::sync_block();
-  ptx::if_then(warp.slice == 0, [&] {
-    for (int other = 0; other + 1 < warp.slices; ++other) load_sums(sums, own + other * slice_bytes, true);
-    next();
-  });
+  join_across_warps(frame.allocate((warp.slices - 1) * warp.owners * bytes_of(sums)),
+                    std::array{Partials{sums.all(), std::plus()}}, warp);
+  ptx::if_then(warp.slice == 0, next);
 }
 
 int bytes_to_sum_across_cluster(int accumulators, int warps, int blocks) {

@@ -2,6 +2,7 @@
 
 #include "kernels/frame/frame.hpp"
 #include "ptx/mma.hpp"
+#include "ptx/threads.hpp"
 
 // Adding up accumulators whose depth was split. The order is fixed, so results repeat bit for bit. Each function runs
 // `next` in the warps that get the sums.
@@ -17,7 +18,14 @@ struct WarpSlices {
 
 // Through shared memory. Slice 0 gets the sums.
 void sum_across_warps(Frame& frame, const ptx::Accumulators& sums, const WarpSlices& warp, const ptx::Body& next);
-int bytes_to_sum_across_warps(int accumulators, int owners, int slices);
+int bytes_to_sum_across_warps(int words, int owners, int slices);
+
+// The same for any words of a thread.
+struct Partials {
+  std::span<const ptx::Variable> words;
+  ptx::Combine combine;
+};
+void join_across_warps(const ptx::Address& buffer, std::span<const Partials> partials, const WarpSlices& warp);
 
 // Of `count` warps that arrive at a counter, true for the last, which sees what the others have written.
 ptx::Value arrives_last(const ptx::Address& counter, const ptx::Value& count);

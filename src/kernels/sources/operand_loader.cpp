@@ -29,8 +29,6 @@ OperandLoader::OperandLoader(KernelWriter& kernel, const Product& product, Side 
   }
   const Dim& count = side == Side::Left ? product.rows : product.columns;
   const int rows_per_pass = threads / tile.threads_per_row();
-  const ptx::Value has_chunk =
-      tile.chunks_per_row() == tile.threads_per_row() ? true : own_chunk_ < tile.chunks_per_row();
   const bool is_whole = kernel.context().specialized() && count.is_multiple_of(tile.rows());
   const ptx::Value first = ptx::convert(rows.first, kernel.index_type()) +
                            ptx::convert(column_of_tile_row(own_row_, rows.run), kernel.index_type());
@@ -46,7 +44,7 @@ OperandLoader::OperandLoader(KernelWriter& kernel, const Product& product, Side 
     entry.tile_row = tile_row;
     entry.exists = is_whole ? ptx::Value(true) : first + further < kernel.size(count);
     const ptx::Value is_in_tile = tile_row + rows_per_pass <= tile.rows() ? true : own_row_ < tile.rows() - tile_row;
-    entry.is_copied = has_chunk & (rows.is_padded ? is_in_tile : entry.exists & is_in_tile);
+    entry.is_copied = rows.is_padded ? is_in_tile : entry.exists & is_in_tile;
     if (!rows.is_padded) entry.exists = true;
   }
 }
@@ -72,6 +70,30 @@ void OperandLoader::prefetch(const ptx::Value& begin, const ptx::Value& end) con
                  [&](const ptx::Value& byte) {
                    for (const Row& row : rows_) ptx::prefetch_to_l2(row.start + byte, row.is_copied & row.exists);
                  });
+}
+
+// Under one branch, since the assembler would otherwise give each copy its own.
+void OperandLoader::copy_several(ptx::ChunkCopies& copies, const ptx::Address& to, const Tiles& tiles) const {
+  if (expanding_) {
+    for (int tile = 0; tile < tiles.count; ++tile) {
+      copy(copies, to + tile * tile_.bytes(),
+           (tiles.first_chunk + tile * tiles.chunks_apart).assume_natural() / tile_.chunks_per_row(), true);
+    }
+    return;
+  }
+  const ptx::Value has_chunk =
+      tile_.chunks_per_row() == tile_.threads_per_row() ? true : own_chunk_ < tile_.chunks_per_row();
+  ptx::if_then(has_chunk, [&] {
+    for (const Row& row : rows_) {
+      ptx::if_then(row.is_copied, [&] {
+        const ptx::Address from = row.start.element(tiles.first_chunk + own_chunk_, kChunkBytes);
+        for (int tile = 0; tile < tiles.count; ++tile) {
+          copies.copy(tile_.at(to + tile * tile_.bytes(), own_row_, own_chunk_, row.tile_row),
+                      from + tile * tiles.chunks_apart * kChunkBytes, true, row.exists & tiles.is_inside);
+        }
+      });
+    }
+  });
 }
 
 void OperandLoader::copy(ptx::ChunkCopies& copies, const ptx::Address& to, const ptx::Value& depth_tile,

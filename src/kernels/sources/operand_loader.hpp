@@ -26,11 +26,21 @@ class OperandLoader {
                 const Rows& rows);
 
   bool is_weight() const;
+  bool is_asynchronous() const { return ptx::target().has_async_copy() && !expanding_ && !computing_; }
   // Brings the depth tiles from `begin` to `end` into L2.
   void prefetch(const ptx::Value& begin, const ptx::Value& end) const;
   // Copies the tile number `depth_tile`, where `wanted`.
   void copy(ptx::ChunkCopies& copies, const ptx::Address& to, const ptx::Value& depth_tile,
             const ptx::Value& wanted) const;
+  // Tiles that start anywhere in the depth, and lie behind each other in shared memory. Only these may have rows whose
+  // chunks are not a power of two. The copies must be asynchronous.
+  struct Tiles {
+    int count;
+    ptx::Value first_chunk;
+    int chunks_apart;
+    ptx::Value is_inside;  // the thread's chunk, which otherwise gets zeros
+  };
+  void copy_several(ptx::ChunkCopies& copies, const ptx::Address& to, const Tiles& tiles) const;
 
  private:
   struct Row {

@@ -33,13 +33,14 @@ bool is_strip(const Window& window) { return window.strides.back() == 0; }
 
 bool suits_patches(const Product& product) {
   constexpr int64_t kMostTaps = 25;
+  constexpr int64_t kWidestHalo = 16;
+  constexpr int64_t kLongestHalo = 4096;
   if (!product.window || product.batch != 1 || !product.depth.is_constant() || product.depth == 0) return false;
   const Window& window = *product.window;
   if (window.size.size() != 2 || window.conv.last_column_channels != 0) return false;
-  const int64_t widest_halo = is_strip(window) ? 64 : 16;
   for (size_t axis = 0; axis < 2; ++axis) {
-    if (window.conv.strides[axis] != 1 ||
-        (window.size[axis].constant() - 1) * window.conv.dilations[axis] > widest_halo)
+    if (window.conv.strides[axis] != 1 || (window.size[axis].constant() - 1) * window.conv.dilations[axis] >
+                                              (is_strip(window) ? kLongestHalo : kWidestHalo))
       return false;
   }
   const int64_t taps = kiln::product(window.size).constant();

@@ -1,6 +1,7 @@
 #include "kernels/sources/view_loader.hpp"
 
 #include "graph/access.hpp"
+#include "kernels/sinks/epilogue.hpp"
 #include "ptx/threads.hpp"
 
 namespace kiln {
@@ -34,10 +35,11 @@ void ViewLoader::copy(ptx::ChunkCopies& copies, const ptx::Address& to, const pt
   const ptx::Address start = frame_.reads(StepContext::buffer_of(view_.id()));
   for (int first = 0; first < tile_.rows() * pieces; first += threads) {
     const ptx::Value number = ptx::thread_index() + (keeps_piece ? 0 : first);
-    const int further = keeps_piece ? first / pieces : 0;
+    const int further_in_tile = keeps_piece ? first / pieces : 0;
+    const auto further = static_cast<int>(column_of_tile_row(further_in_tile, run_).integer());
     const ptx::Value piece = number % pieces;
-    const ptx::Value row =
-        ptx::convert(first_row, frame_.index_type()) + ptx::convert(number / pieces, frame_.index_type());
+    const ptx::Value row = ptx::convert(first_row, frame_.index_type()) +
+                           ptx::convert(column_of_tile_row(number / pieces, run_), frame_.index_type());
 
     Index position(extents.size());
     position[kBatchAxis] = Dim::axis(0, extents[kBatchAxis]);
@@ -49,7 +51,7 @@ void ViewLoader::copy(ptx::ChunkCopies& copies, const ptx::Address& to, const pt
     const ptx::Value in_tile = first + threads <= tile_.rows() * pieces
                                    ? ptx::Value(true)
                                    : ptx::thread_index() < tile_.rows() * pieces - first;
-    const ptx::Address chunk = tile_.at(to, number / pieces, piece / parts, further);
+    const ptx::Address chunk = tile_.at(to, number / pieces, piece / parts, further_in_tile);
     if (parts == 1) {
       copies.copy(chunk, from, wanted & in_tile, inside);
     } else {

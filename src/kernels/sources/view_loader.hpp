@@ -13,8 +13,10 @@ class ViewLoader {
     int row;
     int inner;
   };
-  ViewLoader(Frame& frame, const Expr& view, const Axes& axes, const ptx::SharedTile& tile, const ptx::Value& batch)
-      : frame_(frame), view_(view), axes_(axes), tile_(tile), batch_(batch) {}
+  // `run` sets the order of the rows, as for `column_of_tile_row`.
+  ViewLoader(Frame& frame, const Expr& view, const Axes& axes, const ptx::SharedTile& tile, const ptx::Value& batch,
+             int run = 2)
+      : frame_(frame), view_(view), axes_(axes), tile_(tile), batch_(batch), run_(run) {}
 
   void copy(ptx::ChunkCopies& copies, const ptx::Address& to, const ptx::Value& first_row,
             const ptx::Value& wanted) const;
@@ -25,6 +27,7 @@ class ViewLoader {
   Axes axes_;
   const ptx::SharedTile& tile_;
   ptx::Value batch_;
+  int run_;
 };
 
 }  // namespace kiln
