@@ -105,6 +105,24 @@ std::optional<Group> as_chain(const Graph& graph, const Group& group, Padding pa
   return chain;
 }
 
+void drop_padding(Group& chain) {
+  const auto is_first = [](const auto& part) { return part.stage == 0; };
+  if (chain.stages.empty() || std::ranges::any_of(chain.stores, is_first) ||
+      std::ranges::any_of(chain.reductions, is_first))
+    return;
+  Group::Stage& first = chain.stages[0];
+  const Expr& operand = first.operand;
+  if (!operand || operand.op() != Op::Branch || operand.operand(0).op() != Op::Lt || !operand.operand(2).is_constant(0))
+    return;
+  const Expr& column = operand.operand(0).operand(0);
+  const Expr& end = operand.operand(0).operand(1);
+  if (column != Expr(Dim::axis(kColumnAxis, first.columns)) || !end.is_dim() || !suits_a_stage(end.dim()) ||
+      !provably_lt(first.columns - end.dim(), kChunk)) {
+    return;
+  }
+  first = {end.dim(), 0, operand.operand(1).at(axes_at(chain.extents[kRowAxis], end.dim()))};
+}
+
 std::optional<Group> chained(const Graph& graph, const Group& first, const Group& second) {
   const std::optional<Group> start = as_chain_before(graph, first, second);
   if (!start || start->extents != Shape{1, second.extents[kRowAxis], second.stages[0].columns} ||

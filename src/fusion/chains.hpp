@@ -16,4 +16,7 @@ std::optional<Group> as_chain(const Graph& graph, const Group& group, Padding pa
 // element that another thread computes. `first` may also be a Pointwise group or a small stencil.
 std::optional<Group> chained(const Graph& graph, const Group& first, const Group& second);
 
+// A chain pads its first operand by itself, and needs no guard on each load for that. Other groups stay as they are.
+void drop_padding(Group& chain);
+
 }  // namespace kiln

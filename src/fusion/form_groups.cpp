@@ -229,15 +229,18 @@ class Grouper {
   }
 
   // The body at `axes`, with what the group computes in place of loading it; nothing if it needs another element.
-  std::optional<Expr> forward(const Group& group, const Expr& body, const Index& axes, bool once_per_row) const {
+  // The axes come from inverting one load, which is thus of the right element even where algebra cannot show it.
+  std::optional<Expr> forward(const Group& group, const Expr& body, const Index& axes, bool once_per_row,
+                              const Expr& inverted = {}) const {
     bool is_local = true;
     const Expr forwarded = rewrite(body.at(axes), [&](const Expr& part) {
       const Store* store = part.op() == Op::Load ? find_store(group, part.id()) : nullptr;
       if (!store) return part;
       const Shape& shape = graph_[part.id()].shape;
-      is_local &= !is_in_pieces_[part.id()] && is_view(part) &&
-                  flatten(*position_of(part), shape) == flatten(store->position, shape) &&
-                  (store->once_per_row || !once_per_row);
+      is_local &=
+          !is_in_pieces_[part.id()] && is_view(part) &&
+          ((inverted && part == inverted) || flatten(*position_of(part), shape) == flatten(store->position, shape)) &&
+          (store->once_per_row || !once_per_row);
       return store->body;
     });
     return is_local && forwarded.depth() <= kDeepestBody ? std::optional(forwarded) : std::nullopt;
@@ -275,7 +278,7 @@ class Grouper {
       if (!position || (reduce && !once_per_row)) continue;
 
       const Index axes = reduce ? concatenate(*position, place_in_row(node, place.number)) : *position;
-      const std::optional<Expr> forwarded = forward(group, piece.body, axes, once_per_row && !reduce);
+      const std::optional<Expr> forwarded = forward(group, piece.body, axes, once_per_row && !reduce, load.at(axes));
       if (!forwarded) continue;
       if (reduce) {
         add_reduction(group, node, axes, *forwarded);

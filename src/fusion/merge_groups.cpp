@@ -171,6 +171,7 @@ class Merger {
       return !is_output_[store.value] &&
              std::ranges::all_of(readers_[store.value], [&](int reader) { return is_among(reader, parts); });
     });
+    drop_padding(merged);
     const std::optional<int> place = stores_of(std::as_const(merged)).empty() ? std::nullopt : place_for(merged, parts);
     const double gain = place ? gain_of({merged}, parts, misses) : 0;
     return {std::move(merged), parts, place.value_or(-1), gain};
@@ -243,7 +244,8 @@ class Merger {
     Proposal best;
     std::vector<int> parts{first};
     for (auto chain = lengthened(groups_[first], parts); chain; chain = lengthened(*chain, parts)) {
-      if (chain->anchors.empty()) return;
+      if (chain->anchors.empty() && groups_[first].kind != Group::Kind::Pointwise) return;
+      if (chain->anchors.empty()) continue;
       if (Proposal proposal = propose(*chain, parts); proposal.gain > best.gain) best = std::move(proposal);
     }
     if (best.gain > 0) accept(std::move(best));

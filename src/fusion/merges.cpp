@@ -236,15 +236,27 @@ std::optional<Group> with_sibling_map(const Graph& graph, const Group& first, co
 std::optional<Group> with_sibling_rows(const Graph& graph, const Group& first, const Group& second) {
   if (!reduces_contiguous_rows(first) || !reduces_contiguous_rows(second) || first.extents != second.extents ||
       first.stores.size() + second.stores.size() > kMostStores ||
-      first.reductions.size() + second.reductions.size() > kMostReductions || !share_a_source(graph, first, second)) {
+      first.reductions.size() + second.reductions.size() > kMostReductions) {
     return std::nullopt;
   }
-  for (const ValueId operand : values_read_by(graph, second)) {
-    if (std::ranges::count(first.stores, operand, &Store::value) > 0) return std::nullopt;
-  }
+  const auto reads_first = [&](const Group& group) {
+    return std::ranges::any_of(values_read_by(graph, group),
+                               [&](ValueId id) { return std::ranges::count(first.stores, id, &Store::value) > 0; });
+  };
+  if (!reads_first(second) && !share_a_source(graph, first, second)) return std::nullopt;
   Group merged = after_reductions(first.reductions, second);
+  for (Expr* expr : expressions_of(merged)) {
+    *expr = rewrite(*expr, [&](const Expr& part) {
+      const auto store = std::ranges::find_if(first.stores, [&](const Store& each) {
+        return is_view(part) && part.id() == each.value &&
+               offset_of(graph, part) == offset_of(graph, each.value, each.position);
+      });
+      return store == first.stores.end() ? part : as_stored(graph, *store);
+    });
+  }
   merged.stores.insert(merged.stores.begin(), first.stores.begin(), first.stores.end());
   merged.nodes.insert(merged.nodes.begin(), first.nodes.begin(), first.nodes.end());
+  if (reads_first(merged) || values_read_by(graph, merged).size() > kMostOperands) return std::nullopt;
   return merged;
 }
 

@@ -22,8 +22,8 @@ std::optional<Group> with_sibling_product(const Graph& graph, const Group& first
 // Two maps of one size that read from one tensor.
 std::optional<Group> with_sibling_map(const Graph& graph, const Group& first, const Group& second);
 
-// Two sets of reductions over rows of one size that read from one tensor, such as the norms of queries and keys.
-// Forming groups joins only neighbours of one shape.
+// Two sets of reductions over rows of one size that read from one tensor, such as the norms of queries and keys, or
+// of which the second reads the first's own elements. Forming groups joins only neighbours of one shape.
 std::optional<Group> with_sibling_rows(const Graph& graph, const Group& first, const Group& second);
 
 // A product, and reductions over its rows with what they are applied to, such as a norm.

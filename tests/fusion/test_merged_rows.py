@@ -41,3 +41,20 @@ def test_a_row_that_is_read_in_another_order_is_stored(tmp_path):
         return g.ReduceSum(g.Mul(g.Mul(x, g.Slice(x, [-1], [-97], [1], [-1])), g.weights(8, 96)), [1])
 
     assert check_block(tmp_path, block) == ["reduce_rows"] * 2
+
+
+@pytest.mark.parametrize("width", [64, 70, 2000])
+def test_a_norm_of_a_norm_takes_one_kernel(tmp_path, width):
+    def block(g):
+        first = g.norm(g.tensor("x", 19, width), width)
+        return first, g.norm(first, width)
+
+    assert check_block(tmp_path, block) == ["reduce_rows"]
+
+
+def test_a_norm_that_reads_other_rows_of_a_norm_comes_after_it(tmp_path):
+    def block(g):
+        first = g.norm(g.tensor("x", 19, 64), 64)
+        return first, g.norm(g.Slice(first, [-1], [-20], [0], [-1]), 64)
+
+    assert check_block(tmp_path, block) == ["reduce_rows"] * 2
