@@ -39,7 +39,7 @@ Dim filled_depth(const Graph& graph, const MatMul& matmul) {
                           std::equal(shape.begin(), shape.end() - 1, last.shape.begin()) &&
                           last.position.back() - Dim::axis(graph[operand].rank() - 1, last.shape.back()) ==
                               matmul.depth - last.shape.back();
-  return is_padding && provably_lt(last.shape.back(), kChunk - 1) ? matmul.depth - last.shape.back() : matmul.depth;
+  return is_padding && provably_lt(last.shape.back(), kChunk) ? matmul.depth - last.shape.back() : matmul.depth;
 }
 
 // The Pointwise group that spells the windows out.

@@ -244,8 +244,11 @@ class Merger {
     Proposal best;
     std::vector<int> parts{first};
     for (auto chain = lengthened(groups_[first], parts); chain; chain = lengthened(*chain, parts)) {
-      if (chain->anchors.empty() && groups_[first].kind != Group::Kind::Pointwise) return;
-      if (chain->anchors.empty()) continue;
+      // It is no chain until a product follows, which only a map before a norm is worth waiting for.
+      if (chain->anchors.empty()) {
+        if (groups_[first].kind == Group::Kind::Pointwise) continue;
+        return;
+      }
       if (Proposal proposal = propose(*chain, parts); proposal.gain > best.gain) best = std::move(proposal);
     }
     if (best.gain > 0) accept(std::move(best));

@@ -145,7 +145,7 @@ std::optional<Group> with_computed_row(const Graph& graph, const Group& source, 
   for (Reduction& reduction : earlier) reduction.body = reduction.body.at(axes);
   const Store& store = source.stores[0];
   const Dim offset = offset_of(graph, store.value, at(store.position, axes));
-  const Expr element = as_stored(graph, store).at(axes);
+  const Expr element = store.body.at(axes);
 
   Group merged = after_reductions(earlier, rows);
   for (Reduction& reduction : merged.reductions) {
@@ -195,11 +195,11 @@ std::optional<Group> appended(const Graph& graph, Group first, const Group& seco
 
 void drop_stores(const Graph& graph, Group& group, const std::function<bool(const Store&)>& is_unread) {
   for (const Store& store : group.stores) {
-    if (!group.columns || !is_unread(store)) continue;
+    if (!is_unread(store)) continue;
+    const Expr body = store.body;
     const Expr stored = as_stored(graph, store);
-    for (ColumnStatistic& statistic : group.columns->statistics)
-      statistic.element =
-          rewrite(statistic.element, [&](const Expr& part) { return part == stored ? store.body : part; });
+    for (Expr* expr : stored == body ? std::vector<Expr*>{} : expressions_of(group))
+      *expr = rewrite(*expr, [&](const Expr& part) { return part == stored ? body : part; });
   }
   std::erase_if(group.stores, is_unread);
 }

@@ -151,7 +151,7 @@ std::optional<Expr> as_wrapped_load(const Expr& condition, const Expr& if_true, 
     (*after)[axis] = place;
     if (after != before || !period.is_constant() ||
         place - period != condition.operand(0).dim() - condition.operand(1).dim() || !provably_le(0, place) ||
-        !provably_lt(place, period * 2)) {
+        !provably_lt(place, period * 2) || place.range().max - place.range().min >= period.constant()) {
       break;
     }
     std::vector<Expr> position(before->begin(), before->end());

@@ -30,9 +30,14 @@ Size size_of(const Expr& expr) {
   return size;
 }
 
+// Whether a map only moves elements, and rounds none.
+bool only_moves(const Value& value, const Expr& body) {
+  return is_view(body) && (body.storage_type() == value.type || body.type() == value.type);
+}
+
 // Whether a map is a box of another tensor, in the same type or a wider one.
 bool is_window(const Value& value, const Expr& body) {
-  if (!is_view(body) || (body.storage_type() != value.type && body.type() != value.type)) return false;
+  if (!only_moves(value, body)) return false;
   const Index position = *position_of(body);
   const auto is_shifted = [](const Dim& place, const Dim& axis) { return (place - axis).axes() == 0; };
   return std::ranges::equal(position, axes_of(value.shape), is_shifted);
@@ -274,10 +279,8 @@ class Inliner {
       return (!is_precomputed || runs_at_load) && can_inline(value, body, size, reader);
     };
 
-    const DType type = graph_[value].type;
-    const bool only_moves = is_view(body) && (body.storage_type() == type || type == body.type());  // without rounding
-    const bool is_free =
-        only_moves || follows_extreme_[value] || (!body.has_loads() && size.operations <= 4 * kCheapBody);
+    const bool is_free = only_moves(graph_[value], body) || follows_extreme_[value] ||
+                         (!body.has_loads() && size.operations <= 4 * kCheapBody);
     if (what_ == Inlining::Views && !is_free) return false;
     const bool all_possible = std::all_of(readers.begin(), readers.end(), is_possible);
     // A view that must be stored anyway serves all its readers, and its source may then need no storing.

@@ -45,12 +45,12 @@ void store_as_read(Graph& graph) {
   for (Node& node : graph.nodes) {
     for (Expr* expr : expressions_of(node.primitive)) {
       *expr = rewrite(*expr, [&](const Expr& part) {
-        const bool is_rounding =
-            part.op() == Op::Cast && part.operand(0).op() == Op::Load && types.contains(part.operand(0).id());
-        if (!is_rounding) return part;
-        const std::span<const Expr> position = part.operand(0).operands();
-        return load(part.operand(0).id(), part.storage_type(), {position.begin(), position.end()});
+        if (part.op() != Op::Load || !types.contains(part.id())) return part;
+        return load(part.id(), types.at(part.id()), {part.operands().begin(), part.operands().end()});
       });
+      // A reader that shares the map's kernel never loads it, and must still see it rounded.
+      if (std::holds_alternative<Map>(node.primitive) && types.contains(node.outputs[0]))
+        *expr = cast(*expr, types.at(node.outputs[0]));
     }
   }
 }

@@ -19,12 +19,13 @@ void widen_odd_products(Graph& graph) {
     const ValueId id = node.outputs[0];
     Value& result = graph.values[id];
     const Dim columns = result.shape[kColumnAxis];
-    // A map of its size may join the product, and other primitives take their sizes from their inputs.
+    // A reader of each element may join the product, and other primitives take their sizes from their inputs.
     const auto needs_true_size = [&](int number) {
       const Node& reader = graph.nodes[number];
-      const bool is_map = std::holds_alternative<Map>(reader.primitive);
+      const bool may_join =
+          std::holds_alternative<Map>(reader.primitive) || std::holds_alternative<Reduce>(reader.primitive);
       return std::ranges::count(reader.inputs, id) > 0 ||
-             (is_map && product(graph[reader.outputs[0]].shape) == product(result.shape));
+             (may_join && product(loop_extents(graph, reader)) == product(result.shape));
     };
     if (!columns.is_constant() || columns.constant() < kFewestColumns || columns.constant() % 2 == 0 || is_output[id] ||
         !result.strides.empty() || std::ranges::any_of(readers[id], needs_true_size)) {

@@ -20,9 +20,10 @@ Division split_multiples(const Dim& a, const Dim& b) {
 // In `m * (x - d * q) + q`, where q is x / d, the two terms of q add up to one. Once m * x has gone as a multiple of b,
 // this takes the rest of the remainder out too.
 Division split_remainders(const Dim& a, const Dim& b) {
+  if (!b.is_constant() || b.constant() < 0) return {0, a};
   Dim whole = 0;
   for (const Term& term : a.terms()) {
-    if (!b.is_constant() || term.coefficient >= -b.constant() || term.factors.size() != 1) continue;
+    if (term.coefficient >= -b.constant() || term.factors.size() != 1) continue;
     const Dim quotient = Dim::of(term.factors[0]);
     const bool stands_alone = ((a - quotient * term.coefficient).axes() & quotient.axes()) == 0;
     if (term.factors[0]->kind == AtomKind::FloorDiv && quotient.axes() != 0 && stands_alone)

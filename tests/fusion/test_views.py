@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from layers import channels_last, check_block, image, model_of
 from onnx import TensorProto
+from onnx.helper import tensor_dtype_to_np_dtype
 
 from support import Graph, random
 from support.plans import check_plan, explain, steps
@@ -83,7 +84,9 @@ def test_a_product_of_odd_rows_is_widened_where_nothing_shows_it(tmp_path, targe
 
 def test_a_widened_column_reaches_no_sum(tmp_path):
     def block(g):
-        return g.ReduceSum(g.MatMul(g.tensor("x", 2, 40, 32), g.tensor("y", 2, 32, 79)), [0, 2])
+        return g.ReduceSum(
+            g.Slice(g.MatMul(g.tensor("x", 2, 40, 32), g.tensor("y", 2, 32, 79)), [1], [99], [2]), [0, 2]
+        )
 
     check_block(tmp_path, block, tolerance=6e-3)
 
@@ -97,3 +100,20 @@ def test_a_map_is_stored_in_the_type_that_all_its_readers_want(tmp_path, is_also
     check_plan(tmp_path, g.model(*outputs), {"x": x})
     types = [result["type"] for step in explain(g.model(*outputs)) for result in step["results"]]
     assert types.count("f32") == 2 * is_also_read_whole
+
+
+@pytest.mark.parametrize("to", [TensorProto.FLOAT, TensorProto.INT32, TensorProto.DOUBLE])
+def test_a_map_that_is_stored_in_fp16_is_rounded_for_readers_in_its_own_kernel(tmp_path, to):
+    g, x = Graph(), np.linspace(60000, 70000, 64, dtype=np.float32)
+    wide = g.Sqrt(g.Mul(g.input("x", np.float32, [64]), x))
+    rounded = [g.Cast(each, to=TensorProto.FLOAT16) for each in (wide, g.Reshape(wide, [8, 8]))]
+    model = g.model(
+        g.IsInf(g.Cast(rounded[0], to=TensorProto.FLOAT)), g.Cast(g.Min(rounded[1], np.float16(65000)), to=to)
+    )
+    with np.errstate(over="ignore"):
+        halves = x.astype(np.float16)
+    expected = [
+        np.isinf(halves),
+        np.minimum(halves, np.float16(65000)).reshape(8, 8).astype(tensor_dtype_to_np_dtype(to)),
+    ]
+    check_plan(tmp_path, model, {"x": x}, reference=lambda x: expected, optimize=False)

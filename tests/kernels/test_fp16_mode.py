@@ -254,3 +254,12 @@ def test_any_other_overflow_is_an_error_that_names_the_option(fusion, input_scal
         session.run(None, {"x": x * np.float32(input_scale)})
     x[3, 4] = np.nan
     assert (np.isnan(session.run(None, {"x": x})[0]).all(1) == (np.arange(20) == 3)).all()
+
+
+def test_a_value_that_merged_rows_do_not_store_does_not_overflow(tmp_path):
+    g = Graph()
+    y = dense(g, g.input("x", np.float32, [20, 32]), columns=1024, scale=10)
+    large = g.Mul(g.Sub(y, g.ReduceMin(y, [1])), np.float32(3000))
+    model = g.model(g.ReduceSum(large, [1]), g.ReduceMax(large, [1]))
+    options = {"kiln_precision": "fp16", "kiln_disabled_tactics": "statistics,chain", "optimize": False}
+    check_plan(tmp_path, model, {"x": random([20, 32])}, tolerance=4e-3, **options)

@@ -349,6 +349,7 @@ std::vector<Tactic> mma_attention_tactics(const StepContext& context) {
                             context.count(attention.head_size + extents[kColumnAxis]) * size_of(DType::F16);
   for (const Sums sums : sums_for(context, least_type, attention.is_exact)) {
     for (const int warp_keys : {16, 32, 64, 128}) {
+      if (warp_keys > 64 && !context.specialized()) continue;  // the app waits while it compiles
       for (FlashConfig config : kTilings) {
         config.sums = sums;
         add(config, warp_keys, false);

@@ -73,7 +73,7 @@ std::vector<Tactic> mma_patch_tactics(const StepContext& context) {
   constexpr PatchConfig kTilings[] = {{4, 4, 64, 1}, {4, 2, 64, 2}, {4, 4, 64, 2}, {2, 4, 64, 1},
                                       {4, 2, 32, 2}, {4, 4, 32, 1}, {4, 4, 16, 1}, {4, 4, 8, 1},
                                       {4, 4, 48, 1}, {2, 4, 48, 1}, {4, 4, 24, 2}};
-  constexpr int kMostUnrolledSteps = 28;
+  const int most_unrolled_steps = context.specialized() ? 28 : 12;  // the app waits while a generic plan compiles
   const Target& target = context.target();
   const Product product = in_a_plane(Product(context));
   if (!suits_patches(product) || product.right_codes || !target.has_async_copy() ||
@@ -105,7 +105,7 @@ std::vector<Tactic> mma_patch_tactics(const StepContext& context) {
         const bool has_room = tiling.is_narrowed ? patches == std::min(tiling.slices, 2)
                                                  : patches <= (config.given_chunks > 0 ? 1 : tiling.slices);
         if (padded_bytes % tiling.pixel_bytes() == 0 && has_room &&
-            tiling.steps() * tiling.taps_down <= kMostUnrolledSteps && tiling.registers() <= 248 &&
+            tiling.steps() * tiling.taps_down <= most_unrolled_steps && tiling.registers() <= 248 &&
             tiling.shared_bytes() <= target.shared_bytes_per_block) {
           tactics.push_back({config, resources_of(tiling, product, epilogue, context, footprint)});
         }

@@ -18,6 +18,7 @@ namespace {
 using Sources = ExpressionWriter::Sources;
 
 constexpr int kMostPreloadedElements = 72;
+constexpr int kMostUnrolledElements = 200;
 
 RowTiling tiling_of(const Group& group, const RowConfig& config) {
   return {group.extents, group.rows_are_contiguous, config};
@@ -143,7 +144,10 @@ std::vector<Tactic> row_tactics(const StepContext& context) {
       if (!group.extents[1].is_constant() && group.rows_are_contiguous && per_row < std::min<int64_t>(length, 8))
         continue;
       const RowConfig config{lanes, per_row, std::max(per_row, group.rows_are_contiguous || per_row <= 4 ? 128 : 256)};
-      const Resources resources = resources_of(tiling_of(group, config), cost, context, footprint);
+      const RowTiling tiling = tiling_of(group, config);
+      // The app waits while a generic plan compiles.
+      if (!context.specialized() && tiling.is_unrolled && length / per_row * lanes > kMostUnrolledElements) continue;
+      const Resources resources = resources_of(tiling, cost, context, footprint);
       if (resources.shared_bytes <= context.target().shared_bytes_per_block / 2) tactics.push_back({config, resources});
     }
   }

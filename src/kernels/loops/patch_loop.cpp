@@ -130,7 +130,7 @@ void PatchLoop::copy_patch_in_loop(const ptx::Value& slice) {
 // A thread keeps its place in a line from pass to pass, which saves most of the arithmetic. What the lines have beyond
 // the patch's width comes last.
 void PatchLoop::copy_patch(const ptx::Value& slice) {
-  if (place_.given_patch || frame_.group().left) return copy_patch_in_loop(slice);
+  if (place_.given_patch || frame_.group().left || !frame_.context().specialized()) return copy_patch_in_loop(slice);
   const int pixels_in_pass = frame_.threads() / tiling_.pixel_threads();
   const ptx::Value own = ptx::thread_index() / tiling_.pixel_threads();
   const auto copy_columns = [&](int first_column, int width) {
