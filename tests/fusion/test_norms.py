@@ -65,6 +65,21 @@ def test_a_convolution_pools_its_channels(tmp_path, tactic, shape, pool):
     assert has_totals(used)
 
 
+@pytest.mark.needs_sm(80)
+@pytest.mark.parametrize("tile", ["96x64", "48x32"])
+@pytest.mark.parametrize(
+    ("shape", "is_offered"), [((2, 16, 32, 64), False), ((2, 24, 32, 64), True), ((1, 16, 32, 64), True)]
+)
+def test_no_tile_with_totals_spans_two_images(tmp_path, tile, shape, is_offered):
+    block = pooled(shape, 42, "ReduceMean")
+    model = model_of(block)
+    options = {"kiln_specialize": "eager", "kiln_tuning": 0, "kiln_tactic_filter": f"tile={tile} totals"}
+    check(model, feeds_for(model), reference=exact(block), **options)
+    assert is_offered == any(
+        {f"tile={tile}", "totals"} <= set(step["tactic"].split()) for step in explain(model, **options)
+    )
+
+
 @pytest.mark.parametrize("size", [(28, 28), (1, 9), (16, 1)])
 @pytest.mark.parametrize("tactic", ["", "totals"])
 def test_a_stencil_whose_only_reader_is_a_pool(tmp_path, tactic, size):

@@ -225,6 +225,16 @@ def test_a_strip_tells_each_silent_row_from_each_faint_one(tmp_path, case, tacti
     assert runner.check(a, b)
 
 
+def test_a_strip_whose_phases_are_too_short_to_check_is_not_promoted():
+    def is_offered(length):
+        g = Graph()
+        model = g.model(g.Conv(g.input("x", HALF, [1, 32, length]), random([32, 32, 3], HALF), dilations=[64]))
+        planned = explain(model, kiln_card="rtx3060", kiln_tactic_filter="lines promoted")
+        return any({"lines", "promoted"} <= set(step["tactic"].split()) for step in planned)
+
+    assert is_offered(700) and not is_offered(600)
+
+
 def test_slices_that_cancel_between_warps_are_noticed(tmp_path):
     """Each warp's own share of the depth adds up soundly."""
     runner, (a, b) = promoted(tmp_path, Product(), "tile=48x64 warps=1x2x2 depth=128"), operands(Product)

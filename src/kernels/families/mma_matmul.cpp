@@ -25,7 +25,7 @@ void generate_kernel(const MmaConfig& config, const Resources& resources, const 
   const bool is_narrowed = narrows(products[0].type, tiling.sums);
   if (is_narrowed) products = with_narrowed_rows(context, std::move(products), tiling.prescales);
   const TileOrder order(products[0], tiling.rows, tiling.columns, context);
-  const int run = longest_run(tiling.warp_columns(), context.group());
+  const int run = vector_run(tiling.warp_columns(), context.group());
   const int column_tiles = tiling.warp_columns() / ptx::kMmaColumns;
 
   Frame frame(context, resources);

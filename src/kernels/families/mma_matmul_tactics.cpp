@@ -97,9 +97,15 @@ class Offers {
   std::vector<MmaConfig> tilings() const {
     constexpr int kFewTiles = 16;  // of a processor
     if (has_statistics_) return {kWholeRowTilings.begin(), kWholeRowTilings.end()};
+    const std::optional<Group::Columns>& totals = context_.group().columns;
+    const auto spans_images = [&](const MmaConfig& config) {
+      return totals && totals->images != 1 && !floor_div(product_.rows, totals->images).is_multiple_of(config.rows);
+    };
     std::vector<MmaConfig> all(kTilings.begin(), kTilings.end());
     for (const MmaConfig& config : kFinerTilings) {
-      if (context_.specialized() && tiles_of({config}) <= kFewTiles * target_.machine.processors) all.push_back(config);
+      if (context_.specialized() && !spans_images(config) &&
+          tiles_of({config}) <= kFewTiles * target_.machine.processors)
+        all.push_back(config);
     }
     return all;
   }
@@ -208,7 +214,8 @@ class Offers {
     // Of a split tile's blocks only the last has an epilogue, but the kernel waits for that one.
     resources.once =
         Work{.instructions = tiling.warps() * (kSetUpInstructions + per_row * tiling.copied_rows()), .trips = 1} +
-        epilogue_.of_tile(tiling.rows, tiling.columns, tiling.accumulators(), longest_run(tiling.warp_columns())) +
+        epilogue_.of_tile(tiling.rows, tiling.columns, tiling.accumulators(),
+                          vector_run(tiling.warp_columns(), context_.group())) +
         Summation::work_to_finish(tiling.sums, tiling.row_tiles(), tiling.column_tiles()) * tiling.warps() +
         teams_of(tiling).work(context_.group().reductions, tiling.products, tiling.warps()) +
         work_to_sum(tiling.accumulators(), tiling.owners(), tiling.warps_along_depth, tiling.splits);

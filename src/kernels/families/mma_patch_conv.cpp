@@ -51,7 +51,7 @@ Resources resources_of(const PatchTiling& tiling, const Product& product, const 
       Work{.instructions = kLoopInstructions * tiling.warps(), .trips = 1, .barriers = 1, .shuffles = 2};
   resources.once = patch +
                    epilogue.of_tile(tiling.height() * tiling.width(), tiling.filters(), tiling.accumulators(),
-                                    longest_run(tiling.columns)) +
+                                    vector_run(tiling.columns, context.group())) +
                    Summation::work_to_finish(tiling.sums, tiling.lines, tiling.column_tiles()) * tiling.warps() +
                    Work{.instructions = kSetUpInstructions * tiling.warps(),
                         .trips = tiling.patches == 1 && pixels > 0 ? tiling.slices : 1.0};
@@ -112,7 +112,12 @@ std::vector<Tactic> mma_patch_tactics(const StepContext& context) {
       }
     }
   };
+  // A warp has the pixels of one phase, and needs some to notice terms that cancel.
+  const bool has_short_phases =
+      is_strip(*product.window) && context.count(product.window->pixels[1]) <
+                                       static_cast<double>(Summation::kLeastLines * product.window->conv.dilations[0]);
   for (const Sums sums : product.ways_to_sum(context)) {
+    if (sums == Sums::Promoted && has_short_phases) continue;
     std::vector<PatchConfig> configs(std::begin(kTilings), std::end(kTilings));
     if (product.columns == 24) configs.push_back({4, 4, 24, 1});
     // Promoted sums leave a warp registers for half as many filters.
@@ -142,7 +147,7 @@ void generate(const PatchConfig& config, const Resources& resources, StepContext
   const bool lags = may_lag && context.runs_in_bands();
   Shape grid = tiling.grid(product);
   if (lags) grid[1] += 1;
-  const int run = longest_run(tiling.columns, context.group());
+  const int run = vector_run(tiling.columns, context.group());
   const int height = tiling.height() * tiling.phases;  // of a row of the grid
 
   Frame frame(context, resources);

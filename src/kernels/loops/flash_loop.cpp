@@ -9,6 +9,7 @@
 #include "graph/access.hpp"
 #include "graph/score.hpp"
 #include "kernels/expressions/expression_cost.hpp"
+#include "kernels/sinks/epilogue.hpp"
 #include "kernels/sources/narrowing_copies.hpp"
 #include "ptx/threads.hpp"
 
@@ -37,9 +38,7 @@ Expr score_of_vector(const StepContext& context, const Expr& score, int lanes) {
   return score.at(Index{axes[0], axes[1], 0, axes[2] * lanes + axes[kLaneAxis], 0});
 }
 
-// A lane's keys in a tile are its first one and a constant.
 ptx::Value first_own_key(int run) { return ptx::lane_index() % 4 * run; }
-int further_key(int own_column, int run) { return own_column / run * 4 * run + own_column % run; }
 
 // The most whose keys and values fit, of the numbers that divide the batch.
 int64_t batches_in_l2(const StepContext& context, const Dim& batch) {
@@ -163,7 +162,7 @@ void FlashLoop::score_any_tile(const Expr& of_key, const ptx::Accumulators& prod
   const ptx::Value last_vector = (index(end_key()) - 1).assume_natural() / lanes;
   for (int column = 0; column < 2 * products.column_tiles(); column += lanes) {
     const ptx::Value key = (index(keys.first) + index(first_own_key(keys.run))).assume_natural() / lanes +
-                           further_key(column, keys.run) / lanes;
+                           further_column(column, keys.run) / lanes;
     score_column(writer, score, {ptx::min(key, last_vector).assume_natural()}, products, column, lanes);
   }
 }
@@ -180,7 +179,7 @@ void FlashLoop::score_whole_tile(const Expr& of_key, const ptx::Accumulators& pr
   const Values key_axes{index(keys.first.assume_natural() / keys.count), index(ptx::lane_index() % kLanesOfRow)};
   ExpressionWriter writer(frame_, kLaneAxis + 1, lanes, ptx::Accuracy::Full);
   for (int column = 0; column < 2 * products.column_tiles(); column += lanes) {
-    const Dim key = first_key + further_key(column, keys.run);
+    const Dim key = first_key + further_column(column, keys.run);
     score_column(writer, of_key.at(Index{axes[0], axes[1], 0, key, 0}), key_axes, products, column, lanes);
   }
 }
@@ -219,7 +218,7 @@ void FlashLoop::hide_unseen(const ptx::Accumulators& scores, const Keys& keys) {
   ptx::if_then(is_at_edge, [&] {
     const ptx::Value own_first = keys.first + first_own_key(keys.run);
     for (int column = 0; column < 2 * scores.column_tiles(); ++column) {
-      const int further = further_key(column, keys.run);
+      const int further = further_column(column, keys.run);
       for (int row = 0; row < 2 * scores.row_tiles(); ++row) {
         ptx::Value is_seen = further < ranges_[row].end - own_first;
         if (has_start) is_seen = is_seen & (further >= ranges_[row].first - own_first);

@@ -62,6 +62,7 @@ MmaLoop::MmaLoop(Frame& frame, const MmaTiling& tiling, std::span<const Product>
                             {tile.batch, tile.first_column, run, tiling.sums == Sums::Promoted})),
       left_(frame, product_, Side::Left, left_tile_, frame.threads(),
             {.batch = tile.batch, .first = tile.first_row, .is_padded = tiling.sums == Sums::Promoted}) {
+  // The join reuses the ring, and what follows it if that is too small.
   frame.allocate(std::max(tiling.join_bytes() - ring_.bytes(), 0));
   const ptx::Value own = frame.size(own_tiles_, ptx::Type::I32);
   const ptx::Value all = frame.size(all_tiles_, ptx::Type::I32);

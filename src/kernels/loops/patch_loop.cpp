@@ -121,6 +121,7 @@ void PatchLoop::for_own_pixels(const std::function<void(const ptx::Value&)>& bod
                  frame_.threads() / tiling_.pixel_threads(), body);
 }
 
+// Its code is short, and a prologue needs its order, in which each thread computes the chunks that it has copied.
 void PatchLoop::copy_patch_in_loop(const ptx::Value& slice) {
   if (place_.given_patch) return;
   for_own_pixels(

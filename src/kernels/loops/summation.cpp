@@ -20,8 +20,6 @@ constexpr float kLeastNormalHalf = 0x1p-14F;
 constexpr float kMostCancelling = 8;
 constexpr unsigned kMagnitudesOfPair = 0x7fff7fff;
 constexpr std::array<unsigned, 2> kSignsOfPair{0x8000, 0x80000000};
-// With fewer, all of a row or a column is too often small by chance.
-constexpr int kLeastLines = 8;
 constexpr int kSampledRows = 2;  // of a lane
 
 void add_zeros(std::vector<ptx::Variable>& words, int count) {
@@ -88,24 +86,24 @@ void Summation::multiply_noted(std::span<const ptx::Value> left, std::span<const
   if (++slice_steps_ == kSliceSteps) end_slice();
 }
 
-// Neighbouring rows have most of a long window in common.
 void Summation::note_rows(std::span<const ptx::Value> lines, int taps) const {
   const int tiles = sums_.row_tiles();
   for (int half = 0; is_promoted() && half < 2; ++half) {
-    const auto with_line = [&](const ptx::Value& bits, int line) {
-      return bits | lines[4 * line + half] | lines[4 * line + half + 2];
+    const auto with_lines = [&](ptx::Value bits, int first, int end) {
+      for (int line = first; line < end; ++line) bits = bits | lines[4 * line + half] | lines[4 * line + half + 2];
+      return bits;
     };
+    // The lines that all tiles have are looked at once. Each tile has some more before those, and some after.
     const ptx::Value none = ptx::Value::integer(ptx::Type::U32, 0);
-    Values heads(tiles + 1, none);  // from each tile's first line on
-    for (int line = tiles - 1; taps > tiles && line < taps; ++line)
-      heads[tiles - 1] = with_line(heads[tiles - 1], line);
-    for (int tile = tiles - 1; taps > tiles && tile-- > 0;) heads[tile] = with_line(heads[tile + 1], tile);
-    ptx::Value tail = none;
+    const auto with_common = [&](int tile) {
+      ptx::Value bits = with_lines(none, tiles - 1, taps);
+      for (int line = tiles - 1; line-- > tile;) bits = with_lines(bits, line, line + 1);
+      return bits;
+    };
     for (int tile = 0; tile < tiles; ++tile) {
-      ptx::Value bits = row_bits_[2 * tile + half].get();
-      for (int tap = 0; taps <= tiles && tap < taps; ++tap) bits = with_line(bits, tile + tap);
-      if (taps > tiles && tile > 0) tail = with_line(tail, tile + taps - 1);
-      row_bits_[2 * tile + half].set(bits | heads[tile] | tail);
+      const ptx::Variable& bits = row_bits_[2 * tile + half];
+      bits.set(taps > tiles ? bits.get() | with_common(tile) | with_lines(none, taps, taps + tile)
+                            : with_lines(bits.get(), tile, tile + taps));
     }
   }
 }
@@ -124,7 +122,8 @@ void Summation::add_slice(Values slice) {
 
 void Summation::end_slice() {
   if (slice_.empty()) return;
-  const bool is_first = is_unrolled_ && ++slices_ == 1;
+  if (is_unrolled_) ++slices_;
+  const bool is_first = slices_ == 1;
   const Values halves = ptx::unpack(slice_, DType::F16, 2 * static_cast<int>(slice_.size()));
   for (size_t number = 0; number < halves.size(); ++number)
     sums_.all()[number].set(is_first ? halves[number] : sums_.all()[number].get() + halves[number]);
@@ -239,7 +238,7 @@ ptx::Value Summation::has_overflowed() const {
 }
 
 // A column that is far smaller than its slices has kept little but their rounding errors.
-ptx::Value Summation::has_cancelled(const Values& sampled_peaks) const {
+ptx::Value Summation::has_cancelled(const Values& sampled_peaks, Check check) const {
   if (slice_peaks_.empty() || slices_ == 1) return false;
   const auto margins = [&](Values peaks) {
     for (size_t tile = 0; tile < peaks.size(); ++tile) {
@@ -248,7 +247,9 @@ ptx::Value Summation::has_cancelled(const Values& sampled_peaks) const {
     }
     return peaks;
   };
-  return in_doubt(has_no_sign(margins(sampled_peaks)), [&] {
+  const ptx::Value is_sound = has_no_sign(margins(sampled_peaks));
+  if (check == Check::Quick) return ~is_sound;
+  return in_doubt(is_sound, [&] {
     ptx::Value cancelled = 0;
     for (const ptx::Value& margin : margins(column_peaks(2 * sums_.row_tiles()))) {
       for (const unsigned sign : kSignsOfPair) cancelled = cancelled + ptx::select((margin & sign) != 0, 1, 0);
@@ -258,7 +259,7 @@ ptx::Value Summation::has_cancelled(const Values& sampled_peaks) const {
 }
 
 // A few of the sums mostly show that no line is small.
-ptx::Value Summation::has_underflowed(const Values& sampled_peaks, const ptx::Value& least) const {
+ptx::Value Summation::has_underflowed(const Values& sampled_peaks, const ptx::Value& least, Check check) const {
   constexpr int kSampledColumns = 4;
   Values margins;
   for (const ptx::Value& pair : sampled_peaks) margins.push_back(ptx::subtract_f16_pairs(pair, pair_of(least)));
@@ -269,25 +270,30 @@ ptx::Value Summation::has_underflowed(const Values& sampled_peaks, const ptx::Va
       sizes.push_back(ptx::abs(sums_.at(row, column).get()));
     has_sound_rows = has_sound_rows & ((ptx::fold(sizes, ptx::max) >= least) | ~has_bits(row_bits_[row].get()));
   }
-  return in_doubt(has_sound_rows & has_no_sign(margins), [&] {
-    // The columns beyond an operand's edge are zeros.
-    ptx::Value is_sound = has_sound_rows;
-    for (int column = 0; column < 2 * sums_.column_tiles(); ++column)
-      is_sound = is_sound & (((margins[column / 2] & kSignsOfPair[column % 2]) == 0) | ~is_column_loaded(column));
-    return in_doubt(is_sound, [&] { return has_small_line(least); });
-  });
+  if (check == Check::Quick) return ~(has_sound_rows & has_no_sign(margins));
+  // The columns beyond an operand's edge are zeros.
+  ptx::Value is_sound = has_sound_rows;
+  for (int column = 0; column < 2 * sums_.column_tiles(); ++column)
+    is_sound = is_sound & (((margins[column / 2] & kSignsOfPair[column % 2]) == 0) | ~is_column_loaded(column));
+  return in_doubt(is_sound, [&] { return has_small_line(least); });
 }
 
 void Summation::redo_if(Frame& frame, const ptx::Value& has_underflowed, const ptx::Body& redo) {
-  redo_where(frame, has_underflowed | has_overflowed() | has_cancelled(column_peaks(kSampledRows)), redo);
+  const auto is_spoilt = [&](Check check) {
+    return has_underflowed | has_overflowed() | has_cancelled(column_peaks(kSampledRows), check);
+  };
+  redo_where(frame, is_spoilt, redo);
 }
 
-void Summation::redo_where(Frame& frame, const ptx::Value& is_spoilt, const ptx::Body& redo) {
+// All that is rare lies behind one branch, since each jump over code costs a short kernel a miss of its cache.
+void Summation::redo_where(Frame& frame, const std::function<ptx::Value(Check)>& is_spoilt, const ptx::Body& redo) {
   kind_ = Sums::Wide;
-  ptx::if_then(ptx::sync_block_any(is_spoilt), [&] {
-    report_redo(frame);
-    for (const ptx::Variable& sum : sums_.all()) sum.set(0.0F);
-    redo();
+  ptx::if_then(ptx::sync_block_any(is_spoilt(Check::Quick)), [&] {
+    ptx::if_then(ptx::sync_block_any(is_spoilt(Check::Full)), [&] {
+      report_redo(frame);
+      for (const ptx::Variable& sum : sums_.all()) sum.set(0.0F);
+      redo();
+    });
   });
 }
 
@@ -315,12 +321,15 @@ void Summation::finish(Frame& frame, const ptx::Value& steps, const ptx::Body& r
   // Underflow costs each step up to half of the least subnormal, which is lost in fp16's own rounding unless a whole
   // row or column of the warp's sums is small.
   const ptx::Value least = ptx::sqrt(ptx::convert(steps, ptx::Type::F32), ptx::Accuracy::Half) * kLeastNormalHalf;
-  const ptx::Variable is_spoilt(false);
-  ptx::if_then(has_totals_, [&] {
-    const Values peaks = column_peaks(kSampledRows);
-    is_spoilt.set(has_overflowed() | has_cancelled(peaks) | has_underflowed(peaks, least));
-  });
-  redo_where(frame, is_spoilt.get(), redo);
+  const auto is_spoilt = [&](Check check) {
+    const ptx::Variable verdict(false);
+    ptx::if_then(has_totals_, [&] {
+      const Values peaks = column_peaks(kSampledRows);
+      verdict.set(has_overflowed() | has_cancelled(peaks, check) | has_underflowed(peaks, least, check));
+    });
+    return verdict.get();
+  };
+  redo_where(frame, is_spoilt, redo);
 }
 
 int Summation::words_to_join(Sums kind, int row_tiles, int column_tiles) {
@@ -349,7 +358,9 @@ Work Summation::work_to_finish(Sums kind, int row_tiles, int column_tiles) {
 
 std::vector<Sums> sums_for(const StepContext& context, DType type, bool is_exact) {
   const Machine& machine = context.machine();
-  const auto has_lines = [&](int axis) { return context.count(context.group().extents[axis]) >= kLeastLines; };
+  const auto has_lines = [&](int axis) {
+    return context.count(context.group().extents[axis]) >= Summation::kLeastLines;
+  };
   // The generic plan is compiled while the app waits, and serves only until a better one is there.
   const bool may_promote = type == DType::F16 && !is_exact && promotes_sums(context.precision()) &&
                            context.specialized() && context.target().tensor_cores &&

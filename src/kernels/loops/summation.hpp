@@ -13,6 +13,8 @@ namespace kiln {
 class Summation {
  public:
   static constexpr int kSliceSteps = 6;
+  // With fewer, all of a row or a column is too often small by chance.
+  static constexpr int kLeastLines = 8;
 
   // Sums that the caller rescales between slices say nothing of how far those cancel.
   Summation(const ptx::Accumulators& sums, Sums kind, DType type, bool is_rescaled = false);
@@ -30,7 +32,7 @@ class Summation {
   // Before the scope of those steps ends.
   void end_slice();
   // Says, before the first step, that no loop or branch holds the steps.
-  void unroll() { is_unrolled_ = last_slice_.empty(); }
+  void unroll() { is_unrolled_ = true; }
   // For warps that share the depth. The first of them gets the sums, and all that their checks need.
   void join(const ptx::Address& buffer, const WarpSlices& warp);
   // The whole block must get here. If its promoted sums have lost digits in so many steps, it clears them and
@@ -56,6 +58,9 @@ class Summation {
   static Work work_to_finish(Sums kind, int row_tiles, int column_tiles);
 
  private:
+  // A quick check may raise a false alarm.
+  enum class Check : uint8_t { Quick, Full };
+
   void widen();
   ptx::Values column_peaks(int rows) const;
   ptx::Value is_row_loaded(int row) const;
@@ -65,9 +70,9 @@ class Summation {
   ptx::Value slice_peak(int column) const;
   ptx::Value is_beyond_chance(const ptx::Value& cancelled_columns) const;
   ptx::Value has_overflowed() const;
-  ptx::Value has_cancelled(const ptx::Values& sampled_peaks) const;
-  ptx::Value has_underflowed(const ptx::Values& sampled_peaks, const ptx::Value& least) const;
-  void redo_where(Frame& frame, const ptx::Value& is_spoilt, const ptx::Body& redo);
+  ptx::Value has_cancelled(const ptx::Values& sampled_peaks, Check check) const;
+  ptx::Value has_underflowed(const ptx::Values& sampled_peaks, const ptx::Value& least, Check check) const;
+  void redo_where(Frame& frame, const std::function<ptx::Value(Check)>& is_spoilt, const ptx::Body& redo);
 
   const ptx::Accumulators& sums_;
   Sums kind_;
@@ -76,7 +81,7 @@ class Summation {
   ptx::Values slice_;                     // likewise
   int slice_steps_ = 0;
   bool is_unrolled_ = false;
-  int slices_ = 0;  // if so
+  int slices_ = 0;  // counted only if unrolled
   // All bits of the lane's elements of each row. They tell a zero from a sum that underflowed.
   std::vector<ptx::Variable> row_bits_;
   std::vector<ptx::Variable> column_bits_;  // likewise, of its column in each tile

@@ -57,9 +57,11 @@ ptx::Value column_of_tile_row(const ptx::Value& row, int run) {
   return row / span * span + row % 8 / 2 * run + row % span / 8 * 2 + row % 2;
 }
 
+int further_column(int own_column, int run) { return own_column / run * 4 * run + own_column % run; }
+
 int longest_run(int warp_columns) { return std::gcd(warp_columns, 32) / 4; }
 
-int longest_run(int warp_columns, const Group& group) {
+int vector_run(int warp_columns, const Group& group) {
   return std::max(lanes_for(group, longest_run(warp_columns)), 2);
 }
 
@@ -114,9 +116,7 @@ Epilogue::Place Epilogue::locate(const Vector& vector) {
   const ptx::Value lane = ptx::convert(ptx::lane_index(), frame_.index_type());
   const int run = tiling_.run;
   const Row row = find_row_(vector.own_row);
-  Row column{(first_column_ + lane % 4 * run) / lanes_ +
-                 (vector.own_column / run * 4 * run + vector.own_column % run) / lanes_,
-             true};
+  Row column{(first_column_ + lane % 4 * run) / lanes_ + further_column(vector.own_column, run) / lanes_, true};
   if (!is_whole(frame_, group_.extents[kColumnAxis], tiling_.block_columns)) {
     column = held_below(column.number, frame_.size(floor_div(group_.extents[kColumnAxis], lanes_)));
   }

@@ -14,9 +14,10 @@ namespace kiln {
 // stand for `run` adjacent columns, and can be stored as one vector. This gives the column for a row of that operand's
 // tile. It only moves bits, so it may be applied to the parts of a sum that have none in common.
 ptx::Value column_of_tile_row(const ptx::Value& row, int run);
+int further_column(int own_column, int run);  // beyond the lane's first
 int longest_run(int warp_columns);
 // No longer than the group's vectors, so that the lanes of a row fill sectors with each store.
-int longest_run(int warp_columns, const Group& group);
+int vector_run(int warp_columns, const Group& group);
 
 // Computes and stores a Tiles group's outputs straight from a warp's accumulators. It must not outlive the scope in
 // which it is first used.

@@ -1,5 +1,6 @@
 #include "kernels/sources/operand_loader.hpp"
 
+#include "base/error.hpp"
 #include "graph/access.hpp"
 #include "kernels/sinks/epilogue.hpp"
 #include "ptx/threads.hpp"
@@ -75,6 +76,7 @@ void OperandLoader::prefetch(const ptx::Value& begin, const ptx::Value& end) con
 // Under one branch, since the assembler would otherwise give each copy its own.
 void OperandLoader::copy_several(ptx::ChunkCopies& copies, const ptx::Address& to, const Tiles& tiles) const {
   if (expanding_) {
+    KILN_ASSERT(tiles.is_inside.is(1));
     for (int tile = 0; tile < tiles.count; ++tile) {
       copy(copies, to + tile * tile_.bytes(),
            (tiles.first_chunk + tile * tiles.chunks_apart).assume_natural() / tile_.chunks_per_row(), true);
@@ -98,6 +100,7 @@ void OperandLoader::copy_several(ptx::ChunkCopies& copies, const ptx::Address& t
 
 void OperandLoader::copy(ptx::ChunkCopies& copies, const ptx::Address& to, const ptx::Value& depth_tile,
                          const ptx::Value& wanted) const {
+  KILN_ASSERT(tile_.chunks_per_row() == tile_.threads_per_row());
   if (computing_) return computing_->copy(copies, to, depth_tile, wanted);
   if (expanding_) {
     return copies.finish_later(
