@@ -16,6 +16,7 @@ namespace {
 constexpr size_t kLongestRun = 32;
 constexpr double kMostRounds = 128;
 constexpr double kLeastGain = 0.03;
+constexpr double kPeakSlack = 0.03;  // for statistics and other small tensors beside the large ones
 
 void for_each_buffer(auto& step, const auto& action) {
   for (auto* tensors : {&step.operands, &step.results}) {
@@ -42,6 +43,7 @@ class RunFinder {
         lifetimes_(plan.buffers.size(), kUnused) {
     find_lifetimes();
     for (int step = 0; step < std::ssize(steps); ++step) most_bytes_ = std::max(most_bytes_, bytes_alive({step, step}));
+    if (options.tactics.workspace_bytes == 0) most_bytes_ *= 1 + kPeakSlack;
   }
 
   void run() {
