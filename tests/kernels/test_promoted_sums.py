@@ -185,6 +185,23 @@ def test_rows_that_are_alike_are_not_redone_by_chance(tmp_path, case, tactic):
     assert not runner.check(shared + a / 100, b)
 
 
+@pytest.mark.parametrize("width", [22, 24])
+def test_alike_pixels_at_an_edge_are_not_redone_by_chance(tmp_path, width):
+    class Ragged(Convolution):
+        shapes = ([1, 128, 4, width], [384, 128, 3, 3])
+
+    case = Ragged()
+    runner = promoted(tmp_path, case, "lines patch=8x16 filters=48 warps=4x1")
+    for seed in range(4):
+        a, b = (random(shape, seed=seed, scale=scale) for shape, scale in zip(case.shapes, (0.3, 0.02)))
+        b[..., 1, 1] *= 8  # so that the padding changes little
+        a, b = (a[..., :1, :1] + a / 100).astype(HALF), b.astype(HALF)
+        (result,) = runner.session.run(None, {"a": a, "b": b, "factor": np.array(1, HALF)})
+        a, b = a.astype(np.float64), b.astype(np.float64)
+        assert np.all(np.abs(result - case.exact(a, b)) <= 2**-8 * case.exact(np.abs(a), np.abs(b)))
+    assert runner.redone() == 0
+
+
 @each_kernel(Product)
 @pytest.mark.parametrize(("noise", "quiet_columns"), [(1, np.s_[85]), (0, np.s_[::2])], ids=["varied", "alike"])
 def test_quiet_columns_are_noticed(tmp_path, case, tactic, noise, quiet_columns):

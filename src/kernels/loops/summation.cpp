@@ -40,6 +40,14 @@ ptx::Value any_of(const ptx::Value& holds, unsigned lanes, const ptx::Value& shi
          0;
 }
 
+// Four neighbouring lanes load a row, and have its sums.
+ptx::Value any_in_row(const ptx::Value& holds) { return any_of(holds, 0xf, ptx::lane_index() / 4 * 4); }
+
+// By the warp.
+ptx::Value is_any_loaded(const std::vector<ptx::Variable>& bits) {
+  return ptx::ballot(has_bits(ptx::fold(ptx::get_all(bits), std::bit_or()))) != 0;
+}
+
 // The full checks are long, so a warp makes them only if a quick one fails in some lane.
 ptx::Value in_doubt(const ptx::Value& is_sound, const std::function<ptx::Value()>& is_spoilt) {
   const ptx::Variable verdict(false);
@@ -138,10 +146,7 @@ void Summation::end_slice() {
   slice_steps_ = 0;
 }
 
-// Four neighbouring lanes load a row, and have its sums.
-ptx::Value Summation::is_row_loaded(int row) const {
-  return any_of(has_bits(row_bits_[row].get()), 0xf, ptx::lane_index() / 4 * 4);
-}
+ptx::Value Summation::is_row_loaded(int row) const { return any_in_row(has_bits(row_bits_[row].get())); }
 
 // Four neighbouring lanes load a column, and every fourth lane has its sums.
 ptx::Value Summation::is_column_loaded(int column) const {
@@ -183,23 +188,18 @@ ptx::Value Summation::evidence(int row, int column) const {
 ptx::Value Summation::has_small_line(const ptx::Value& least) const {
   const ptx::Value lane = ptx::lane_index();
   ptx::Value has_small_row = false;
-  ptx::Value has_left = false;
   for (int row = 0; row < 2 * sums_.row_tiles(); ++row) {
     Values sizes;
     for (int column = 0; column < 2 * sums_.column_tiles(); ++column) sizes.push_back(evidence(row, column));
-    const ptx::Value is_loaded = has_bits(row_bits_[row].get());
-    has_small_row = has_small_row | (is_loaded & ~any_of(ptx::fold(sizes, ptx::max) >= least, 0xf, lane / 4 * 4));
-    has_left = has_left | is_loaded;
+    has_small_row = has_small_row | (has_bits(row_bits_[row].get()) & ~any_in_row(ptx::fold(sizes, ptx::max) >= least));
   }
   ptx::Value has_small_column = false;
-  ptx::Value has_right = false;
-  for (const ptx::Variable& bits : column_bits_) has_right = has_right | has_bits(bits.get());
   for (int column = 0; column < 2 * sums_.column_tiles(); ++column) {
     ptx::Value peak = slice_peaks_.empty() ? ptx::Value(0.0F) : slice_peak(column);
     for (int row = 0; row < 2 * sums_.row_tiles(); ++row) peak = ptx::max(evidence(row, column), peak);
     has_small_column = has_small_column | (is_column_loaded(column) & ~any_of(peak >= least, 0x11111111, lane % 4));
   }
-  return (has_small_row & (ptx::ballot(has_right) != 0)) | (has_small_column & (ptx::ballot(has_left) != 0));
+  return (has_small_row & is_any_loaded(column_bits_)) | (has_small_column & is_any_loaded(row_bits_));
 }
 
 ptx::Value Summation::has_result_below(const Values& row_limits, const Values& column_limits) const {
@@ -216,13 +216,17 @@ ptx::Value Summation::has_result_below(const Values& row_limits, const Values& c
 // Rows that are alike, as in padding or a flat part of an image, are one sample, and a few of its results are small by
 // chance. Then it takes a third of the columns.
 ptx::Value Summation::is_beyond_chance(const ptx::Value& cancelled_columns) const {
+  constexpr int kLanesOfTwoRows = 8;
   ptx::Value columns = 0;
   ptx::Value likeness = 0;  // votes of the lane's first two rows
   for (int column = 0; column < 2 * sums_.column_tiles(); ++column) {
-    const ptx::Value second = sums_.at(1, column).get();
-    const ptx::Value change = ptx::abs(sums_.at(0, column).get() - second);
-    columns = columns + ptx::select(sums_.at(0, column).get() != 0.0F, 1, 0);
-    likeness = likeness + ptx::select(second == 0.0F, 0, ptx::select(change * 2.0F < ptx::abs(second), 1, -1));
+    const ptx::Value first = sums_.at(0, column).get();
+    const ptx::Value far = sums_.at(1, column).get();
+    // At an operand's edge, a nearer row stands in.
+    const ptx::Value second = ptx::select(far == 0.0F, ptx::shuffle_xor(first, kLanesOfTwoRows), far);
+    const ptx::Value vote = ptx::select(ptx::abs(first - second) * 2.0F < ptx::abs(second), 1, -1);
+    columns = columns + ptx::select(first != 0.0F, 1, 0);
+    likeness = likeness + ptx::select((first == 0.0F) | (second == 0.0F), 0, vote);
   }
   const ptx::Combine add = [](const ptx::Value& a, const ptx::Value& b) { return a + b; };
   return (ptx::reduce_lanes(likeness, add) <= 0) | (ptx::reduce_lanes(cancelled_columns * 3 - columns, add) > 0);
@@ -238,7 +242,7 @@ ptx::Value Summation::has_overflowed() const {
 }
 
 // A column that is far smaller than its slices has kept little but their rounding errors.
-ptx::Value Summation::has_cancelled(const Values& sampled_peaks, Check check) const {
+ptx::Value Summation::has_cancelled(const Values& sampled_peaks) const {
   if (slice_peaks_.empty() || slices_ == 1) return false;
   const auto margins = [&](Values peaks) {
     for (size_t tile = 0; tile < peaks.size(); ++tile) {
@@ -247,9 +251,7 @@ ptx::Value Summation::has_cancelled(const Values& sampled_peaks, Check check) co
     }
     return peaks;
   };
-  const ptx::Value is_sound = has_no_sign(margins(sampled_peaks));
-  if (check == Check::Quick) return ~is_sound;
-  return in_doubt(is_sound, [&] {
+  return in_doubt(has_no_sign(margins(sampled_peaks)), [&] {
     ptx::Value cancelled = 0;
     for (const ptx::Value& margin : margins(column_peaks(2 * sums_.row_tiles()))) {
       for (const unsigned sign : kSignsOfPair) cancelled = cancelled + ptx::select((margin & sign) != 0, 1, 0);
@@ -259,41 +261,42 @@ ptx::Value Summation::has_cancelled(const Values& sampled_peaks, Check check) co
 }
 
 // A few of the sums mostly show that no line is small.
-ptx::Value Summation::has_underflowed(const Values& sampled_peaks, const ptx::Value& least, Check check) const {
+ptx::Value Summation::has_underflowed(const Values& sampled_peaks, const ptx::Value& least) const {
   constexpr int kSampledColumns = 4;
   Values margins;
   for (const ptx::Value& pair : sampled_peaks) margins.push_back(ptx::subtract_f16_pairs(pair, pair_of(least)));
+  Values is_large;  // for each row
   ptx::Value has_sound_rows = true;
   for (int row = 0; row < 2 * sums_.row_tiles(); ++row) {
     Values sizes;
     for (int column = 0; column < std::min(2 * sums_.column_tiles(), kSampledColumns); ++column)
       sizes.push_back(ptx::abs(sums_.at(row, column).get()));
-    has_sound_rows = has_sound_rows & ((ptx::fold(sizes, ptx::max) >= least) | ~has_bits(row_bits_[row].get()));
+    is_large.push_back(ptx::fold(sizes, ptx::max) >= least);
+    has_sound_rows = has_sound_rows & (is_large.back() | ~has_bits(row_bits_[row].get()));
   }
-  if (check == Check::Quick) return ~(has_sound_rows & has_no_sign(margins));
-  // The columns beyond an operand's edge are zeros.
-  ptx::Value is_sound = has_sound_rows;
-  for (int column = 0; column < 2 * sums_.column_tiles(); ++column)
-    is_sound = is_sound & (((margins[column / 2] & kSignsOfPair[column % 2]) == 0) | ~is_column_loaded(column));
-  return in_doubt(is_sound, [&] { return has_small_line(least); });
+  // What lies beyond an operand's edge is zeros. A short kernel waits for the tiles there, so they must not take long.
+  return in_doubt(has_sound_rows & has_no_sign(margins), [&] {
+    return in_doubt(~is_any_loaded(row_bits_) | ~is_any_loaded(column_bits_), [&] {
+      ptx::Value is_sound = true;
+      for (int row = 0; row < 2 * sums_.row_tiles(); ++row)
+        is_sound = is_sound & (any_in_row(is_large[row]) | ~has_bits(row_bits_[row].get()));
+      for (int column = 0; column < 2 * sums_.column_tiles(); ++column)
+        is_sound = is_sound & (((margins[column / 2] & kSignsOfPair[column % 2]) == 0) | ~is_column_loaded(column));
+      return in_doubt(is_sound, [&] { return has_small_line(least); });
+    });
+  });
 }
 
 void Summation::redo_if(Frame& frame, const ptx::Value& has_underflowed, const ptx::Body& redo) {
-  const auto is_spoilt = [&](Check check) {
-    return has_underflowed | has_overflowed() | has_cancelled(column_peaks(kSampledRows), check);
-  };
-  redo_where(frame, is_spoilt, redo);
+  redo_where(frame, has_underflowed | has_overflowed() | has_cancelled(column_peaks(kSampledRows)), redo);
 }
 
-// All that is rare lies behind one branch, since each jump over code costs a short kernel a miss of its cache.
-void Summation::redo_where(Frame& frame, const std::function<ptx::Value(Check)>& is_spoilt, const ptx::Body& redo) {
+void Summation::redo_where(Frame& frame, const ptx::Value& is_spoilt, const ptx::Body& redo) {
   kind_ = Sums::Wide;
-  ptx::if_then(ptx::sync_block_any(is_spoilt(Check::Quick)), [&] {
-    ptx::if_then(ptx::sync_block_any(is_spoilt(Check::Full)), [&] {
-      report_redo(frame);
-      for (const ptx::Variable& sum : sums_.all()) sum.set(0.0F);
-      redo();
-    });
+  ptx::if_then(ptx::sync_block_any(is_spoilt), [&] {
+    report_redo(frame);
+    for (const ptx::Variable& sum : sums_.all()) sum.set(0.0F);
+    redo();
   });
 }
 
@@ -321,15 +324,12 @@ void Summation::finish(Frame& frame, const ptx::Value& steps, const ptx::Body& r
   // Underflow costs each step up to half of the least subnormal, which is lost in fp16's own rounding unless a whole
   // row or column of the warp's sums is small.
   const ptx::Value least = ptx::sqrt(ptx::convert(steps, ptx::Type::F32), ptx::Accuracy::Half) * kLeastNormalHalf;
-  const auto is_spoilt = [&](Check check) {
-    const ptx::Variable verdict(false);
-    ptx::if_then(has_totals_, [&] {
-      const Values peaks = column_peaks(kSampledRows);
-      verdict.set(has_overflowed() | has_cancelled(peaks, check) | has_underflowed(peaks, least, check));
-    });
-    return verdict.get();
-  };
-  redo_where(frame, is_spoilt, redo);
+  const ptx::Variable is_spoilt(false);
+  ptx::if_then(has_totals_, [&] {
+    const Values peaks = column_peaks(kSampledRows);
+    is_spoilt.set(has_overflowed() | has_cancelled(peaks) | has_underflowed(peaks, least));
+  });
+  redo_where(frame, is_spoilt.get(), redo);
 }
 
 int Summation::words_to_join(Sums kind, int row_tiles, int column_tiles) {

@@ -58,9 +58,6 @@ class Summation {
   static Work work_to_finish(Sums kind, int row_tiles, int column_tiles);
 
  private:
-  // A quick check may raise a false alarm.
-  enum class Check : uint8_t { Quick, Full };
-
   void widen();
   ptx::Values column_peaks(int rows) const;
   ptx::Value is_row_loaded(int row) const;
@@ -70,9 +67,9 @@ class Summation {
   ptx::Value slice_peak(int column) const;
   ptx::Value is_beyond_chance(const ptx::Value& cancelled_columns) const;
   ptx::Value has_overflowed() const;
-  ptx::Value has_cancelled(const ptx::Values& sampled_peaks, Check check) const;
-  ptx::Value has_underflowed(const ptx::Values& sampled_peaks, const ptx::Value& least, Check check) const;
-  void redo_where(Frame& frame, const std::function<ptx::Value(Check)>& is_spoilt, const ptx::Body& redo);
+  ptx::Value has_cancelled(const ptx::Values& sampled_peaks) const;
+  ptx::Value has_underflowed(const ptx::Values& sampled_peaks, const ptx::Value& least) const;
+  void redo_where(Frame& frame, const ptx::Value& is_spoilt, const ptx::Body& redo);
 
   const ptx::Accumulators& sums_;
   Sums kind_;
