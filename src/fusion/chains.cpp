@@ -68,16 +68,75 @@ bool is_small_stencil(const Group& group) {
          window.max <= kLargestWindow && std::ranges::all_of(group.stores, &Store::once_per_row);
 }
 
+std::optional<Group> in_rows(const Group& map, const Dim& rows, const Dim& columns) {
+  if (map.extents[0] != rows * columns) return std::nullopt;
+  const Index axes = axes_at(rows, columns);
+  return source_stage(map, rows, columns, {axes[kRowAxis] * columns + axes[kColumnAxis]});
+}
+
 // With its elements in the rows that `next` has.
 std::optional<Group> as_chain_before(const Graph& graph, const Group& group, const Group& next) {
   if (group.columns) return std::nullopt;
   if (is_small_stencil(group)) return as_chain_before(graph, without_windows(group), next);
   if (group.kind != Group::Kind::Pointwise) return as_chain(graph, group);
-  const Dim& rows = next.extents[kRowAxis];
-  const Dim& columns = next.stages[0].columns;
-  if (group.extents[0] != rows * columns) return std::nullopt;
-  const Index axes = axes_at(rows, columns);
-  return source_stage(group, rows, columns, {axes[kRowAxis] * columns + axes[kColumnAxis]});
+  return in_rows(group, next.extents[kRowAxis], next.stages[0].columns);
+}
+
+// The chain that computes the row `row` in the place of each of its own.
+Group with_rows_at(Group chain, const Dim& row) {
+  const auto axes_of_stage = [&](size_t stage) {
+    return Index{0, row, Dim::axis(kColumnAxis, chain.stages[stage].columns)};
+  };
+  for (size_t stage = 0; stage < chain.stages.size(); ++stage) {
+    if (Expr& operand = chain.stages[stage].operand) operand = operand.at(axes_of_stage(stage));
+  }
+  for (Reduction& reduction : chain.reductions) reduction.body = reduction.body.at(axes_of_stage(reduction.stage));
+  for (Store& store : chain.stores) {
+    store.position = at(store.position, axes_of_stage(store.stage));
+    store.body = store.body.at(axes_of_stage(store.stage));
+  }
+  return chain;
+}
+
+// Which row of a tensor an offset is in, if it goes through a whole row and the tensor has as many as the chain.
+std::optional<Dim> row_at(const Dim& offset, const Value& tensor, const Index& axes, const Dim& rows) {
+  const Dim pitch = floor_div(span_of(tensor), rows);
+  const Dim row = floor_div(offset.at(Index{0, axes[kRowAxis], 0}), pitch);
+  return pitch * rows == span_of(tensor) && row * pitch + axes[kColumnAxis] == offset ? std::optional(row)
+                                                                                      : std::nullopt;
+}
+
+// What a chain evaluates first.
+const Expr& start_of(const Group& chain) {
+  if (!chain.reductions.empty() && chain.reductions[0].stage == 0) return chain.reductions[0].body;
+  return chain.stages[0].operand ? chain.stages[0].operand : chain.stores[0].body;
+}
+
+// Rows are independent, so either chain may take the other's order, as around a partition into windows. A store
+// reaches every row once, whereas a load may miss some.
+void align_rows(const Graph& graph, Group& first, Group& second, Stores stores) {
+  const Dim& rows = second.extents[kRowAxis];
+  if (!rows.is_constant() || rows.constant() < 2) return;
+  const Index axes = axes_at(rows, second.stages[0].columns);
+  for (const Expr& load : unconditional_loads(start_of(second))) {
+    const auto store = std::ranges::find(first.stores, load.id(), &Store::value);
+    if (store == first.stores.end() || store->once_per_row || store->stage + 1 != std::ssize(first.stages) ||
+        !is_view(load) || !span_of(graph[load.id()]).is_constant() || !provably_le(rows, span_of(graph[load.id()]))) {
+      continue;
+    }
+    const Value& tensor = graph[load.id()];
+    const std::optional<Dim> written = row_at(offset_of(graph, store->value, store->position), tensor, axes, rows);
+    const std::optional<Dim> read = row_at(offset_of(graph, load), tensor, axes, rows);
+    if (!written || !read || written == read) return;
+    const Dim own = read->at(Index{0, Dim::axis(0, rows)});
+    if (const std::optional<Index> row =
+            invert(Shape{rows}, own, {rows, *written}, {}, own, TypicalSizes(graph.symbols.size()))) {
+      second = with_rows_at(std::move(second), row->front());
+    } else if (written == axes[kRowAxis] && stores == Stores::Unread) {
+      first = with_rows_at(std::move(first), *read);
+    }
+    return;
+  }
 }
 
 }  // namespace
@@ -105,6 +164,20 @@ std::optional<Group> as_chain(const Graph& graph, const Group& group, Padding pa
   return chain;
 }
 
+std::optional<Group> as_chain_after(const Graph& graph, const Group& group, const Group& previous, Padding padding) {
+  if (group.kind != Group::Kind::Pointwise) return as_chain(graph, group, padding);
+  // A view may share its source's buffer, and then costs nothing.
+  const auto computes_floats = [&](const Store& store) {
+    const DType type = graph[store.value].type;
+    return !is_view(store.body) && is_float(type) && (bits_of(type) == 16 || bits_of(type) == 32);
+  };
+  if ((previous.kind != Group::Kind::Tiles && previous.kind != Group::Kind::Chain) ||
+      !suits_a_stage(previous.extents[kColumnAxis]) || !std::ranges::all_of(group.stores, computes_floats)) {
+    return std::nullopt;
+  }
+  return in_rows(group, previous.extents[kRowAxis], previous.extents[kColumnAxis]);
+}
+
 void drop_padding(Group& chain) {
   const auto is_first = [](const auto& part) { return part.stage == 0; };
   if (chain.stages.empty() || std::ranges::any_of(chain.stores, is_first) ||
@@ -123,12 +196,13 @@ void drop_padding(Group& chain) {
   first = {end.dim(), 0, operand.operand(1).at(axes_at(chain.extents[kRowAxis], end.dim()))};
 }
 
-std::optional<Group> chained(const Graph& graph, const Group& first, const Group& second) {
-  const std::optional<Group> start = as_chain_before(graph, first, second);
+std::optional<Group> chained(const Graph& graph, const Group& first, Group second, Stores stores) {
+  std::optional<Group> start = as_chain_before(graph, first, second);
   if (!start || start->extents != Shape{1, second.extents[kRowAxis], second.stages[0].columns} ||
       start->anchors.size() + second.anchors.size() > kMostProducts) {
     return std::nullopt;
   }
+  align_rows(graph, *start, second, stores);
   std::optional<Group> chain = appended(graph, *start, second, {});
   if (!chain) return std::nullopt;
   chain->extents = second.extents;

@@ -138,6 +138,11 @@ class Merger {
 
   static bool is_among(int number, const std::vector<int>& parts) { return std::ranges::count(parts, number) > 0; }
 
+  bool is_read_only_by(const Store& store, const std::vector<int>& parts) const {
+    return !is_output_[store.value] &&
+           std::ranges::all_of(readers_[store.value], [&](int reader) { return is_among(reader, parts); });
+  }
+
   // The first of the parts in whose place the merged group can run.
   std::optional<int> place_for(const Group& merged, const std::vector<int>& parts) const {
     if (stages_[parts.front()] != stages_[parts.back()]) return std::nullopt;
@@ -167,10 +172,7 @@ class Merger {
     const auto is_extreme = [&](const Store& store) { return graph_[store.value].extreme.has_value(); };
     if (std::ranges::any_of(parts, [&](int part) { return std::ranges::any_of(groups_[part].stores, is_extreme); }))
       return {};
-    drop_stores(graph_, merged, [&](const Store& store) {
-      return !is_output_[store.value] &&
-             std::ranges::all_of(readers_[store.value], [&](int reader) { return is_among(reader, parts); });
-    });
+    drop_stores(graph_, merged, [&](const Store& store) { return is_read_only_by(store, parts); });
     drop_padding(merged);
     const std::optional<int> place = stores_of(std::as_const(merged)).empty() ? std::nullopt : place_for(merged, parts);
     const double gain = place ? gain_of({merged}, parts, misses) : 0;
@@ -231,10 +233,13 @@ class Merger {
         sibling == next ? std::nullopt : with_sibling_product(graph_, groups_[next], groups_[sibling]);
     parts.push_back(next);
     if (pair) parts.push_back(sibling);
+    const bool is_unread =
+        std::ranges::all_of(chain.stores, [&](const Store& store) { return is_read_only_by(store, parts); });
     for (const Padding padding : {Padding::Kept, Padding::Dropped}) {
-      const std::optional<Group> rest = as_chain(graph_, pair.value_or(groups_[next]), padding);
+      const std::optional<Group> rest = as_chain_after(graph_, pair.value_or(groups_[next]), chain, padding);
       if (!rest) break;
-      if (std::optional<Group> longer = chained(graph_, chain, *rest)) return longer;
+      if (std::optional<Group> longer = chained(graph_, chain, *rest, is_unread ? Stores::Unread : Stores::Read))
+        return longer;
     }
     return std::nullopt;
   }

@@ -59,6 +59,33 @@ def test_shifted_windows_of_a_ragged_width_are_chained(tmp_path):
     assert "pointwise" not in check_block(tmp_path, block, tactic="chain", tolerance=6e-3)
 
 
+def mlp(g, x, width):
+    return g.Add(x, g.linear(g.Gelu(g.linear(g.norm(x, width), width, 2 * width)), 2 * width, width))
+
+
+@pytest.mark.parametrize("width", [60, 64])
+@pytest.mark.parametrize("shift", [0, 2])
+def test_a_chain_runs_from_one_partition_into_windows_to_the_next(tmp_path, width, shift):
+    def block(g):
+        y = in_windows(g, g.linear(g.tensor("x", 256, 64), 64, width), 16, 16, width)
+        y = rolled(g, rolled(g, y, -shift, 0), -shift, 1) if shift else y
+        z = mlp(g, g.Add(g.tensor("skip", 16, 16, width), y), width)
+        return z, g.linear(in_windows(g, g.norm(z, width), 256, width), width, 96)
+
+    assert check_block(tmp_path, block, tactic="chain", tolerance=6e-3) == ["chain"]
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_product_whose_rows_are_repeated_is_chained_unless_all_are_needed(tmp_path, is_kept):
+    def block(g):
+        y = g.linear(g.tensor("x", 150, 32), 32, 32)
+        doubled = g.Reshape(g.Expand(g.Reshape(g.Slice(y, [0], [75]), [75, 1, 32]), [75, 2, 32]), [150, 32])
+        z = mlp(g, g.Add(g.tensor("skip", 150, 32), doubled), 32)
+        return (z, y) if is_kept else z
+
+    assert len(check_block(tmp_path, block, tactic="chain", tolerance=6e-3)) == (2 if is_kept else 1)
+
+
 def test_a_group_norm_with_channels_last_loads_vectors(tmp_path):
     def block(g):
         x = g.conv(image(g, 2, 32, 32, 8), 8, 80)
