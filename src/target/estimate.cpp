@@ -95,8 +95,10 @@ class Estimator {
     const double later_trip = is_prefetched ? trip(0) : first_trip;
     // A block that stays asks for a tile's first data during the tile before.
     const double hidden_trips = resources_.persistent_tiles > 0 ? 1 : 0;
-    const double alone = duration_of(resources_.once, once_, (resources_.once.trips - hidden_trips) * first_trip) +
-                         resources_.turns * duration_of(resources_.turn, turn_,
+    // Outside a pipelined loop all warps are in one phase, so those of a scheduler hide nothing from each other.
+    const double alone = duration_of(resources_.once, once_, std::min(resources_.warps(), kSchedulers),
+                                     (resources_.once.trips - hidden_trips) * first_trip) +
+                         resources_.turns * duration_of(resources_.turn, turn_, resources_.warps(),
                                                         resources_.turn.trips * later_trip / resources_.turns_ahead);
     const double overlap = machine_.overlap.blocks;
     const auto wave = [&](double blocks) {
@@ -127,8 +129,8 @@ class Estimator {
   }
 
   // Of a block that has the processor to itself.
-  double duration_of(const Work& work, const Pipes& pipes, double trips) const {
-    const double warp = work.instructions / resources_.warps() * latency_.instruction +
+  double duration_of(const Work& work, const Pipes& pipes, int parallel_warps, double trips) const {
+    const double warp = work.instructions / parallel_warps * latency_.instruction +
                         pipes.tensor * std::max(1.0, static_cast<double>(kSchedulers) / resources_.warps());
     return blend(machine_.overlap.waits, {std::max(pipes.busy, warp), trips}) + work.barriers * latency_.barrier +
            work.shuffles * latency_.shuffle + work.fences * latency_.fence +
