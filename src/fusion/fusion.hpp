@@ -16,8 +16,8 @@ std::vector<Group> form_groups(const Graph& graph, bool fuse, const TypicalSizes
 // Joins groups where a kernel exists for the whole and the cost model expects it to be faster.
 void merge_groups(const Graph& graph, std::vector<Group>& groups, const KernelSettings& settings, Rankings& rankings);
 
-// Leaves a value in a concatenation that begins with it, where the same kernels would store both.
-void nest_values(Graph& graph, std::vector<Group>& groups);
+// Leaves a value in a concatenation, where the same kernels would store both, and a slice in its source.
+void nest_values(Graph& graph, std::vector<Group>& groups, bool specialized);
 
 // Whether the product or the stencil that makes a tensor would take statistics of its channels, given as a Rows group,
 // beside those that have passed the test before. It is for the graph as it is now.

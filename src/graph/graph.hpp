@@ -37,7 +37,8 @@ struct Value {
   Tensor tensor;
   Shape strides;  // in elements; empty for row-major. Passes set them.
   std::string name;
-  ValueId within = -1;  // a value that begins with this one, and whose memory it shares
+  ValueId within = -1;      // a value that holds this one, and whose memory it shares
+  int64_t start_bytes = 0;  // in that memory
   // Set for the F32 result of a Max or a Min over a whole tensor that is taken in passing. What kernels store to it is
   // combined with what it holds, except for the identity, which starts it anew.
   std::optional<ReduceOp> extreme;

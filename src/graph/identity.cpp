@@ -77,6 +77,7 @@ Fingerprint structure_of(const Graph& graph) {
   Fingerprint structure{graph.symbols.size(), graph.nodes.size()};
   for (const Value& value : graph.values) {
     structure = structure.then(layout_of(value)).then(static_cast<uint64_t>(value.kind));
+    if (value.start_bytes > 0) structure = structure.then(value.start_bytes);
     if (value.extreme) structure = structure.then(static_cast<uint64_t>(*value.extreme));
   }
   for (const Node& node : graph.nodes) {

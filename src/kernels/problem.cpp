@@ -98,6 +98,7 @@ class Closure {
          .shape = value.shape,
          .kind = keeps_kind ? value.kind : ValueKind::Computed,
          .strides = strides_of(value) == row_major_strides(value.shape) ? Shape{} : value.strides,
+         .start_bytes = value.start_bytes,
          .extreme = value.extreme});
     return number;
   }

@@ -57,6 +57,7 @@ class SweepFinder {
   void add(ValueId tensor, bool writes, const Dim& offset, int axis, std::span<const Range> rows) {
     if (tensor >= problem_.tensor_count()) return;
     const int64_t bits = bits_of(graph_[tensor].type);
+    const int64_t start = graph_[tensor].start_bytes;
     const int64_t last = span_of(graph_[tensor]).constant() - 1;
     auto access = std::ranges::find_if(
         accesses_, [&](const Sweep::Access& each) { return each.tensor == tensor && each.writes == writes; });
@@ -64,8 +65,9 @@ class SweepFinder {
     for (size_t slab = 0; slab < rows.size(); ++slab) {
       Range elements = offset.range_with(axis, rows[slab]);
       elements = {std::max<int64_t>(elements.min, 0), std::min(elements.max, last)};
-      if (elements.min <= elements.max)
-        access->bytes[slab] = hull(access->bytes[slab], {elements.min * bits / 8, ((elements.max + 1) * bits - 1) / 8});
+      if (elements.min > elements.max) continue;
+      access->bytes[slab] =
+          hull(access->bytes[slab], {start + elements.min * bits / 8, start + ((elements.max + 1) * bits - 1) / 8});
     }
   }
 

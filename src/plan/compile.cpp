@@ -74,7 +74,7 @@ Plan compile_as(std::string_view stage, Graph graph, const Target& target, const
   std::vector<Group> groups = form_groups(graph, options.fuse, typical);
   Rankings rankings(target, options.tactics);
   if (options.fuse) merge_groups(graph, groups, settings, rankings);
-  if (options.fuse) nest_values(graph, groups);
+  if (options.fuse) nest_values(graph, groups, facts.specialize);
   take_extremes_in_passing(graph, groups, typical);
   check_narrowed_stores(graph, groups);
   if (options.dump) pipeline.write("groups", join(groups, "", [](const Group& group) { return to_string(group); }));

@@ -158,6 +158,7 @@ class PlanBuilder {
     const Store& store = group.stores[0];
     if (group.extents[0] != product(graph_[store.value].shape)) return false;
     if (buffers_[store.value] >= 0 || !is_view(store.body) || store.body.storage_type() != graph_[store.value].type ||
+        graph_[store.body.id()].start_bytes > 0 ||
         offset_of(graph_, store.body) != offset_of(graph_, store.value, store.position)) {
       return false;
     }

@@ -96,7 +96,7 @@ ptx::Address KernelWriter::reads(BufferId buffer) {
   // A kernel that starts early overlaps its producer, so only weights stay unchanged for all its life.
   const bool never_changes =
       context_.buffer(buffer).kind == Buffer::Kind::Weight || !context_.target().dependent_launch;
-  return {never_changes ? ptx::Space::ReadOnly : ptx::Space::Global, address_of(buffer)};
+  return {never_changes ? ptx::Space::ReadOnly : ptx::Space::Global, address_of(buffer) + context_.start_in(buffer)};
 }
 
 ptx::Address KernelWriter::writes(BufferId buffer) {
@@ -106,7 +106,7 @@ ptx::Address KernelWriter::writes(BufferId buffer) {
 
 ptx::Value KernelWriter::tensor_map(const TensorMapArgument& map, bool written) {
   add_once(written ? launch_.writes : launch_.reads, map.buffer);
-  launch_.arguments.emplace_back(map);
+  std::get<TensorMapArgument>(launch_.arguments.emplace_back(map)).byte_offset += context_.start_in(map.buffer);
   return builder_.tensor_map_parameter();
 }
 

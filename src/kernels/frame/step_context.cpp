@@ -14,8 +14,12 @@ StepContext::StepContext(const Problem& problem, const Target& target, Launching
     const Buffer::Kind kind = id >= problem.operand_count       ? Buffer::Kind::Output
                               : value.kind == ValueKind::Weight ? Buffer::Kind::Weight
                                                                 : Buffer::Kind::Input;
-    add_buffer(kind, bytes_for(value.type, span_of(value)));
+    add_buffer(kind, value.start_bytes + bytes_for(value.type, span_of(value)));
   }
+}
+
+int64_t StepContext::start_in(BufferId buffer) const {
+  return buffer < problem_.tensor_count() ? graph()[buffer].start_bytes : 0;
 }
 
 void StepContext::enter_producer() {

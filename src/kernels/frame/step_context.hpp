@@ -49,6 +49,7 @@ class StepContext {
   const ColumnPartials& column_partials() const { return column_partials_; }
   const Fingerprint& identity() const { return problem_.identity; }
   const Buffer& buffer(BufferId id) const { return code_.buffers[id]; }
+  int64_t start_in(BufferId buffer) const;  // of its tensor, in bytes
   void add_launch(Kernel kernel, Launch launch);
   // Of the next launch; see Slabs. It counts only in a specialised plan, if all sizes are constants and the group has
   // no batch.
