@@ -69,9 +69,27 @@ class Stack:
         axis = self.pick([1, 3])
         self.x = self.g.Slice(self.x, [-1], [-1000], [axis], [-1])
 
+    def split(self):
+        first, whole = self.pick([4, 16]) % self.channels, self.x
+        part = self.g.Slice(whole, [first], [self.channels], [1])
+        self.x = self.g.Concat(
+            whole, self.g.Tanh(self.g.conv(part, self.channels - first, 16, self.pick([1, 3]))), axis=1
+        )
+        self.channels += 16
+
+    def reorder(self):
+        """Pixels trade places, or half of them come twice."""
+        pixels = self.height * self.width
+        rows = self.g.Reshape(self.x, [0, self.channels, pixels])
+        turned = self.g.Transpose(self.x, perm=[0, 1, 3, 2])
+        ends = self.pick([(3, pixels, 0, 3), (0, pixels // 2, 0, pixels - pixels // 2)])
+        joined = self.g.Concat(*(self.g.Slice(rows, [a], [b], [2]) for a, b in (ends[:2], ends[2:])), axis=2)
+        self.x = self.g.Reshape(self.pick([turned, joined]), [0, self.channels, self.height, self.width])
+
     def build(self):
         layers = [self.pointwise] * 4 + [self.residual, self.grow, self.spatial] * 2
         layers += [self.depthwise, self.gate, self.channel_norm, self.instance_norm, self.excite, self.flip]
+        layers += [self.split, self.reorder]
         for _ in range(self.random.integers(3, 7)):
             self.earlier.append((self.x, self.channels))
             self.pick(layers)()

@@ -226,7 +226,7 @@ ptx::Value Summation::is_beyond_chance(const ptx::Value& cancelled_columns) cons
     const ptx::Value second = ptx::select(far == 0.0F, ptx::shuffle_xor(first, kLanesOfTwoRows), far);
     const ptx::Value vote = ptx::select(ptx::abs(first - second) * 2.0F < ptx::abs(second), 1, -1);
     columns = columns + ptx::select(first != 0.0F, 1, 0);
-    likeness = likeness + ptx::select((first == 0.0F) | (second == 0.0F), 0, vote);
+    likeness = likeness + ptx::select((far == 0.0F) & ((first == 0.0F) | (second == 0.0F)), 0, vote);
   }
   const ptx::Combine add = [](const ptx::Value& a, const ptx::Value& b) { return a + b; };
   return (ptx::reduce_lanes(likeness, add) <= 0) | (ptx::reduce_lanes(cancelled_columns * 3 - columns, add) > 0);
@@ -276,14 +276,13 @@ ptx::Value Summation::has_underflowed(const Values& sampled_peaks, const ptx::Va
   }
   // What lies beyond an operand's edge is zeros. A short kernel waits for the tiles there, so they must not take long.
   return in_doubt(has_sound_rows & has_no_sign(margins), [&] {
-    return in_doubt(~is_any_loaded(row_bits_) | ~is_any_loaded(column_bits_), [&] {
-      ptx::Value is_sound = true;
-      for (int row = 0; row < 2 * sums_.row_tiles(); ++row)
-        is_sound = is_sound & (any_in_row(is_large[row]) | ~has_bits(row_bits_[row].get()));
-      for (int column = 0; column < 2 * sums_.column_tiles(); ++column)
-        is_sound = is_sound & (((margins[column / 2] & kSignsOfPair[column % 2]) == 0) | ~is_column_loaded(column));
-      return in_doubt(is_sound, [&] { return has_small_line(least); });
-    });
+    ptx::Value is_sound = true;
+    for (int row = 0; row < 2 * sums_.row_tiles(); ++row)
+      is_sound = is_sound & (any_in_row(is_large[row]) | ~has_bits(row_bits_[row].get()));
+    for (int column = 0; column < 2 * sums_.column_tiles(); ++column)
+      is_sound = is_sound & (((margins[column / 2] & kSignsOfPair[column % 2]) == 0) | ~is_column_loaded(column));
+    const ptx::Value is_empty = ~is_any_loaded(row_bits_) | ~is_any_loaded(column_bits_);
+    return in_doubt(is_sound | is_empty, [&] { return has_small_line(least); });
   });
 }
 
