@@ -195,7 +195,7 @@ def test_one_dimension_goes_in_strips(tmp_path, taps, dilation, channels, form, 
     weights = random([24, channels, *along(taps)], np.float16, scale=0.1)
     pads = along(taps // 2 * dilation, 0) + along(1, 0)
     y = g.Conv(g.input("x", np.float16, [2, channels, *along("length")]), weights, pads=pads, dilations=along(dilation))
-    feeds = {"x": random([2, channels, *along(max(301, 9 * dilation))], np.float16)}
+    feeds = {"x": random([2, channels, *along(max(301, 11 * dilation))], np.float16)}
     tactic = "lines promoted" if precision == "auto" else "lines"
     check_plan(tmp_path, g.model(y), feeds, tactic=tactic, kiln_card="rtx3060", kiln_precision=precision)
 
