@@ -19,7 +19,8 @@ target_link_libraries(kiln_settings INTERFACE kiln_headers kiln_compile_options 
 # A precompiled header serves one level of optimisation, so cold code has a target of its own.
 file(GLOB_RECURSE cold_sources CONFIGURE_DEPENDS ops/*.cpp passes/*.cpp fusion/*.cpp kernels/*.cpp ptx/math_*.cpp
   generation/*model*.cpp generation/sampler.cpp model/onnx_writer.cpp model/onnx_functions.cpp model/regions.cpp
-  model/counted_loops.cpp plan/compile.cpp plan/plan_builder.cpp plan/size_table.cpp runtime/tuning/*.cpp)
+  model/counted_loops.cpp plan/compile.cpp plan/plan_builder.cpp plan/size_table.cpp runtime/tuning/*.cpp
+  runtime/model/forecast.cpp)
 list(REMOVE_ITEM core_sources ${cold_sources})
 add_library(kiln_cold_core OBJECT ${cold_sources})
 target_link_libraries(kiln_cold_core PRIVATE kiln_settings kiln_cold_code)
@@ -33,7 +34,7 @@ set_source_files_properties(runtime/diagnostics/report.cpp PROPERTIES COMPILE_DE
 
 file(GLOB provider_sources CONFIGURE_DEPENDS api/*.cpp provider/*.cpp)
 file(GLOB cold_provider_sources CONFIGURE_DEPENDS api/selftest*.cpp api/outline*.cpp api/explain.cpp api/network.cpp
-  api/building.cpp)
+  api/building.cpp api/options.cpp provider/ep_context.cpp)
 set_source_files_properties(${cold_provider_sources} PROPERTIES SKIP_PRECOMPILE_HEADERS ON
   COMPILE_OPTIONS $<TARGET_PROPERTY:kiln_cold_code,INTERFACE_COMPILE_OPTIONS>)
 add_library(kiln_provider OBJECT ${provider_sources})

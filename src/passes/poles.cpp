@@ -10,7 +10,7 @@ namespace kiln {
 namespace {
 
 bool has_zero(const Tensor& floats) {
-  for (size_t offset = 0; offset < floats.byte_count(); offset += sizeof(float)) {
+  for (int64_t offset = 0; offset < floats.byte_count(); offset += sizeof(float)) {
     float element = 0;
     std::memcpy(&element, floats.data.get() + offset, sizeof element);
     if (element == 0) return true;

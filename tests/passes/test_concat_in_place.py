@@ -25,7 +25,8 @@ def test_a_block_that_splits_and_gathers_its_channels(tmp_path, specialize):
     parts.append(convolve(g, parts[-1], 24, 8))
     model = g.model(convolve(g, g.Concat(*parts, axis=1), 64, 16))
     check_plan(tmp_path, model, {"x": random([2, 16, 9, 7], np.float16)}, specialize=specialize)
-    assert kernels(tmp_path) == ["pointwise", "conv", "pointwise", "conv", "conv", "conv"]
+    copy_of_half = [] if specialize else ["pointwise"]
+    assert kernels(tmp_path) == ["pointwise", "conv", *copy_of_half, "conv", "conv", "conv"]
 
 
 def test_parts_of_free_sizes_that_may_be_empty(tmp_path):
