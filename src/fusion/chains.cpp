@@ -119,12 +119,12 @@ void align_rows(const Graph& graph, Group& first, Group& second, Stores stores) 
   if (!rows.is_constant() || rows.constant() < 2) return;
   const Index axes = axes_at(rows, second.stages[0].columns);
   for (const Expr& load : unconditional_loads(start_of(second))) {
+    const Value& tensor = graph[load.id()];
     const auto store = std::ranges::find(first.stores, load.id(), &Store::value);
     if (store == first.stores.end() || store->once_per_row || store->stage + 1 != std::ssize(first.stages) ||
-        !is_view(load) || !span_of(graph[load.id()]).is_constant() || !provably_le(rows, span_of(graph[load.id()]))) {
+        !is_view(load) || !span_of(tensor).is_constant() || !provably_le(rows, span_of(tensor))) {
       continue;
     }
-    const Value& tensor = graph[load.id()];
     const std::optional<Dim> written = row_at(offset_of(graph, store->value, store->position), tensor, axes, rows);
     const std::optional<Dim> read = row_at(offset_of(graph, load), tensor, axes, rows);
     if (!written || !read || written == read) return;

@@ -118,6 +118,15 @@ bool share_a_source(const Graph& graph, const Group& first, const Group& second)
   return std::ranges::any_of(more, is_shared) && sources.size() + more.size() <= kMostOperands;
 }
 
+// The store whose very element `load` reads, or null.
+const Store* store_read_by(const Graph& graph, std::span<const Store> stores, const Expr& load) {
+  const auto store = std::ranges::find_if(stores, [&](const Store& each) {
+    return is_view(load) && load.id() == each.value &&
+           offset_of(graph, load) == offset_of(graph, each.value, each.position);
+  });
+  return store == stores.end() ? nullptr : &*store;
+}
+
 // Puts `earlier` before the group's own reductions, but for those with which both begin.
 Group after_reductions(const std::vector<Reduction>& earlier, Group rows) {
   const auto is_same = [](const Reduction& a, const Reduction& b) { return a.op == b.op && a.body == b.body; };
@@ -169,11 +178,8 @@ std::optional<Group> appended(const Graph& graph, Group first, const Group& seco
     return rewrite(axes.empty() ? body : body.at(axes), [&](const Expr& part) {
       if (part.op() == Op::Result) return result(results + part.id(), part.type());
       if (part.op() != Op::Load || std::ranges::count(known, part.id(), &Store::value) == 0) return part;
-      const auto store = std::ranges::find_if(known, [&](const Store& each) {
-        return each.value == part.id() && is_view(part) &&
-               offset_of(graph, part) == offset_of(graph, each.value, each.position);
-      });
-      is_local = is_local && store != known.end() && !once_per_row;
+      const Store* store = store_read_by(graph, known, part);
+      is_local = is_local && store && !once_per_row;
       return is_local ? store->body : part;
     });
   };
@@ -247,11 +253,8 @@ std::optional<Group> with_sibling_rows(const Graph& graph, const Group& first, c
   Group merged = after_reductions(first.reductions, second);
   for (Expr* expr : expressions_of(merged)) {
     *expr = rewrite(*expr, [&](const Expr& part) {
-      const auto store = std::ranges::find_if(first.stores, [&](const Store& each) {
-        return is_view(part) && part.id() == each.value &&
-               offset_of(graph, part) == offset_of(graph, each.value, each.position);
-      });
-      return store == first.stores.end() ? part : as_stored(graph, *store);
+      const Store* store = store_read_by(graph, first.stores, part);
+      return store ? as_stored(graph, *store) : part;
     });
   }
   merged.stores.insert(merged.stores.begin(), first.stores.begin(), first.stores.end());
