@@ -7,6 +7,7 @@
 #include "fusion/merges.hpp"
 #include "fusion/overlapped.hpp"
 #include "kernels/loops/stencil.hpp"
+#include "kernels/sinks/channel_partials.hpp"
 #include "passes/editing.hpp"
 
 namespace kiln {
@@ -47,13 +48,14 @@ class Merger {
       for (int first = std::max(second - kSiblingReach, 0); first < second && is_live(second); ++first)
         try_merge(first, second, with_sibling_product);
     }
-    for (int source = 0; source < count; ++source) try_computed_left(source);
+    for (int source = 0; source < count; ++source) try_computed_left(source, Prologues::Cheap);
     for (int rows = 0; rows < count; ++rows) {
       if (const int product = groups_[rows].kind == Group::Kind::Rows ? last_source_of(rows) : -1; product >= 0)
         try_merge(product, rows, with_row_statistics);
     }
     for (int first = 0; settings_.specialized && first < count; ++first) try_overlapped(first);
     for (int first = 0; settings_.specialized && first < count; ++first) try_chain(first);
+    for (int source = 0; settings_.specialized && source < count; ++source) try_computed_left(source, Prologues::All);
     for (int rows = 0; settings_.specialized && rows < count; ++rows) try_computed_elements(rows);
     for (int second = 1; settings_.specialized && second < count; ++second) {
       for (int first = std::max(second - kSiblingReach, 0); first < second; ++first) {
@@ -286,8 +288,18 @@ class Merger {
       accept(std::move(proposal));
   }
 
+  // A tiled product of floats computes its left operand again for each tile of columns, so statistics in the producer
+  // and chains come first.
+  enum class Prologues : uint8_t { Cheap, All };
+
+  bool repeats_left_operand(const Group& product) {
+    const std::vector<RankedTactic>& tactics = ranking_of(product).tactics;
+    const MmaConfig* config = tactics.empty() ? nullptr : std::get_if<MmaConfig>(&tactics[0].tactic.config);
+    return config && config->computes;
+  }
+
   // Every reader repeats the source's work, and the source goes.
-  void try_computed_left(int source) {
+  void try_computed_left(int source, Prologues prologues) {
     if (groups_[source].stores.size() != 1) return;
     const ValueId value = groups_[source].stores[0].value;
     std::vector<int> parts(readers_[value].begin(), readers_[value].end());
@@ -296,6 +308,7 @@ class Merger {
     for (const int reader : parts) {
       std::optional<Group> product = with_computed_left(graph_, groups_[source], groups_[reader]);
       if (!product || std::ranges::count(values_read_by(graph_, *product), value) > 0) return;
+      if (prologues == Prologues::Cheap && repeats_left_operand(*product)) return;
       merged.push_back(std::move(*product));
     }
     parts.push_back(source);
@@ -320,8 +333,11 @@ class Merger {
 // Without strips, a stencil's block has so few pixels of a wide image that its parts of the statistics outweigh them.
 bool spares_traffic(const Group& merged, bool specialized) {
   constexpr int64_t kMostChannelsWithoutStrips = 64;
-  return merged.runs_anchors() || merged.columns->width.constant() <= kMostChannelsWithoutStrips ||
-         (specialized && !overlapping_strips(merged).empty());
+  constexpr int kWidestLanes = 8;
+  if (merged.runs_anchors()) return true;
+  std::vector<RowConfig> configs = specialized ? stencil_configs(merged, kWidestLanes) : std::vector<RowConfig>{};
+  if (merged.columns->width.constant() <= kMostChannelsWithoutStrips) configs.push_back({kWidestLanes, 1, 128});
+  return std::ranges::any_of(configs, [&](const RowConfig& config) { return suits_channel_partials(merged, config); });
 }
 
 }  // namespace

@@ -65,11 +65,8 @@ std::optional<Pixels> pixels_of_product(const Graph& graph, const Group& product
   return Pixels{images, columns, axes[kRowAxis], axes[kColumnAxis]};
 }
 
-// With more channels, a block has so few pixels that its parts of the statistics are no smaller than the image.
 std::optional<Pixels> pixels_of_stencil(const Graph& graph, const Group& stencil, const Group& rows) {
-  constexpr int64_t kMostChannels = 256;
   constexpr int64_t kLargestWindow = 49;
-  constexpr int64_t kLargestBlock = 1024;  // in elements, without strips; none may span two images
   const std::vector<Expr> loads = loads_in(rows.reductions[0].body);
   if (stencil.rows_are_contiguous || rows.rows_are_contiguous || stencil.extents[1].range().max > kLargestWindow ||
       !std::ranges::all_of(stencil.stores, &Store::once_per_row) || stencil.extents[0] != product(rows.extents) ||
@@ -78,9 +75,8 @@ std::optional<Pixels> pixels_of_stencil(const Graph& graph, const Group& stencil
   }
   const Dim offset = offset_of(graph, loads[0]);
   const Dim width = offset.at(Index{0, 1}) - offset.at(Index{0, 0});
-  if (!width.is_constant() || width.constant() < 8 || width.constant() > kMostChannels) return std::nullopt;
+  if (!width.is_constant() || width.constant() < 8) return std::nullopt;
   const Dim images = floor_div(rows.extents[0], width);
-  if (images != 1 && !(rows.extents[1] * width).is_multiple_of(kLargestBlock)) return std::nullopt;
   const Dim element = Dim::axis(0, stencil.extents[0]);
   return Pixels{images, width, floor_div(element, width), mod(element, width)};
 }

@@ -19,18 +19,25 @@ struct PointwiseConfig {
   int vectors;  // of each thread; more than one only where blocks are whole
   // If not 0, a thread's lanes are a tile, which it loads in vectors of up to so many elements and stores across them.
   int transposed = 0;
+  int lines = 1;  // of an image that is resampled, which neighbouring warps take below each other
 };
 
 // Rows that one thread reduces together.
 struct Strip {
   int rows = 1;
   int64_t spacing = 1;
-  int lines = 1;  // of such rows, along a second axis
-  int64_t line_spacing = 1;
+  int lines = 1;       // of such rows, along a second axis
+  int64_t across = 1;  // strips in a line, for one channel
+  int64_t down = 1;    // likewise, along the second axis
+  int lag = 0;         // the taps after which a window reads what the one in the next line starts with
+  // Unless 0, the strips are numbered patch by patch. One has so many of the channels, and is so many strips high.
+  int channels = 0;
+  int height = 1;
 
   int members() const { return rows * lines; }
+  int64_t per_patch() const { return across * height * channels; }
   // So many strips have rows without a gap.
-  int64_t period() const { return lines > 1 ? line_spacing / rows : spacing; }
+  int64_t period() const { return lines > 1 || channels > 0 ? across * height * spacing : spacing; }
 };
 
 struct RowConfig {
@@ -55,6 +62,7 @@ struct MmaConfig {
   int products = 1;         // that share the left operand
   bool whole_rows = false;  // for statistics
   bool quantizes = false;   // its left operand
+  bool computes = false;    // its left operand, of floats
   bool prescales = false;   // if it narrows: a kernel before it does so to the left operand, as well as to the right
 };
 

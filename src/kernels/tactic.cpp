@@ -22,7 +22,7 @@ std::vector<Tactic> offers_for_tiles(const StepContext& context) {
   const Primitive& anchor = context.anchor().primitive;
   if (!group.columns && is_streamed(context.graph(), context.anchor(), context.target()))
     return stream_tactics(context);
-  if (group.left && is_quantizing_left(context)) return mma_matmul_tactics(context);
+  if (group.left && suits_computing_loader(context)) return mma_matmul_tactics(context);
   if (group.left) return std::holds_alternative<Conv>(anchor) ? mma_patch_tactics(context) : std::vector<Tactic>{};
   // Only mma.sync's product has several anchors and row statistics among its parts.
   if (group.anchors.size() > 1 || !group.reductions.empty()) {

@@ -162,7 +162,22 @@ class Resize {
     return cast(clip(position, pixel(Dim(0)), pixel(axis.input - 1)), DType::I64);
   }
 
+  // Enlarging by a power of two rounds no coordinate. As indices, they show what neighbouring pixels share.
+  std::optional<Taps> exact_taps(const ResizedAxis& axis, const Dim& position) const {
+    if (getenv("NOEXACT")) return std::nullopt;
+    const bool is_centered = transformation_ == "half_pixel" || transformation_ == "pytorch_half_pixel";
+    const auto factors = {2, 4, 8, 16};
+    const auto* factor = std::ranges::find_if(factors, [&](int each) { return axis.scale.is_constant(each); });
+    if (mode_ != "linear" || !is_centered || factor == factors.end()) return std::nullopt;
+    const int64_t steps = 2 * int64_t{*factor};  // of a pixel
+    const Dim place = position * 2 + 1 - *factor;
+    const Dim below = floor_div(place, steps);
+    const Expr share = real(place - below * steps) * real(1.0 / static_cast<double>(steps));
+    return Taps{{clamped(axis, pixel(below)), real(1.0) - share}, {clamped(axis, pixel(below + 1)), share}};
+  }
+
   Taps taps(const ResizedAxis& axis, const Dim& position) const {
+    if (std::optional<Taps> exact = exact_taps(axis, position)) return *exact;
     // An axis that turns out not to be resized is copied, or a NaN would cross into other images and channels.
     const Expr is_resized = axis.crops() ? truth(true) : ~equal(axis.scale, real(1.0));
     Expr x = select(is_resized, coordinate(axis, position), real(position));

@@ -210,9 +210,39 @@ def test_a_stencil_pools_its_channels(tmp_path, tactic, shape, pool):
         y = depthwise(g, shape)
         return g.Transpose(y, perm=[0, 2, 3, 1]), g.node(pool, y, [2, 3])
 
-    used = check_block(tmp_path, block, tactic=f"{tactic} totals")
+    used = check_block(tmp_path, block, tactic=f"{tactic} totals", kiln_disabled_tactics="patches")
     assert len(used) == 1
     assert has_totals(used)
+
+
+@pytest.mark.parametrize(
+    ("shape", "tactic", "launches"),
+    [
+        ((3, 12, 12, 320), "strip=6 height=12 channels=32", 1),
+        ((2, 7, 7, 1152), "strip=7 height=7", 1),
+        ((1, 14, 14, 480), "strip=7 height=14 channels=32", 1),
+        ((2, 16, 32, 320), "strip=8 height=8 channels=64", 2),
+        ((1, 12, 64, 288), "strip=8 lines=2 height=6 channels=32", 2),
+    ],
+)
+@pytest.mark.parametrize("pool", ["ReduceMean", "ReduceMax"])
+def test_a_wide_stencil_pools_patches_of_its_channels(tmp_path, shape, tactic, launches, pool):
+    def block(g):
+        y = depthwise(g, shape)
+        return g.Transpose(y, perm=[0, 2, 3, 1]), g.node(pool, y, [2, 3])
+
+    (used,) = check_block(tmp_path, block, tactic=f"patches {tactic} totals")
+    assert len(used.split()) == launches
+
+
+def test_a_stencil_that_has_whole_images_finishes_their_variances(tmp_path):
+    def block(g):
+        y = g.Add(depthwise(g, (2, 12, 12, 64)), g.weights(64, 1, 1, low=20, high=30))
+        mean = g.ReduceMean(y, [2, 3])
+        deviation = g.Sub(y, mean)
+        return g.Transpose(y, perm=[0, 2, 3, 1]), mean, g.ReduceMean(g.Mul(deviation, deviation), [2, 3])
+
+    assert check_block(tmp_path, block, tactic="height=12 totals") == ["reduce_columns"]
 
 
 @pytest.mark.parametrize("outlier", [None, (0, 0), (299, 301)])

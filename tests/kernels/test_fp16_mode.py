@@ -42,7 +42,7 @@ def test_products_of_one_input_are_still_merged(tmp_path):
     model = g.model(dense(g, g.MatMul(g.Softmax(scores), value)))
     options = {"kiln_precision": "fp16", "kiln_disabled_tactics": "chain"}
     check_plan(tmp_path, model, {"x": random([1, 12, 32])}, tolerance=4e-3, **options)
-    assert kernels(tmp_path) == ["pointwise", "matmul", "attention", "matmul"]
+    assert kernels(tmp_path) == ["matmul", "attention", "matmul"]
 
 
 @pytest.mark.parametrize("rows", [1, 18])

@@ -67,7 +67,7 @@ def test_pixels_of_four_channels_are_loaded_whole(tmp_path):
     model = g.model(g.Transpose(g.Resize(x, None, np.float32([1, 1, 2, 2]), mode="linear"), perm=[0, 2, 3, 1]))
     check_plan(tmp_path, model, {"x": random([1, 10, 12, 4], np.float16)})
     (kernel,) = [path.read_text() for path in tmp_path.glob("plan*.ptx")]
-    assert len(re.findall(r"ld\.global", kernel)) == len(re.findall(r"ld\.global\S*\.v2\.", kernel)) == 8
+    assert len(re.findall(r"ld\.global", kernel)) == len(re.findall(r"ld\.global\S*\.v2\.", kernel)) == 6
 
 
 def warped(g, x, flow):

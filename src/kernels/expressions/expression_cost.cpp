@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <unordered_set>
 
 #include "graph/access.hpp"
 #include "kernels/expressions/expression_writer.hpp"
@@ -52,7 +51,16 @@ void ExpressionCost::add_operation(const Expr& part) {
     const Dim offset = offset_of(context_.graph(), part);
     // Neighbours are taken to gather from near each other, as in a warp of an image.
     const Dim own = Dim::axis(thread_axes_[0], extents_[thread_axes_[0]]) * lanes_ + Dim::axis(lane_axis_, lanes_);
-    return add_access(part.storage_type(), is_gathered ? offset + own * 2 : offset);
+    if (!is_gathered) return add_access(part.storage_type(), offset);
+    // Where an image is enlarged, lanes read the same pixels.
+    Index axes = axes_of(extents_);
+    int distinct = 0;
+    for (int lane = 0; lane < lanes_; ++lane) {
+      axes[lane_axis_] = lane;
+      distinct += gathered_.insert(part.at(axes).fingerprint()).second ? 1 : 0;
+    }
+    return add_access(part.storage_type(), offset + (distinct < lanes_ ? floor_div(own, 2) : own * 2),
+                      static_cast<double>(distinct) / lanes_);
   }
   if (part.operands().empty()) return;
   const OpTraits& traits = traits_of(part.op());
@@ -64,12 +72,13 @@ void ExpressionCost::add_operation(const Expr& part) {
   if (traits.kind == OpTraits::Kind::Function) special_functions_ += copies;
 }
 
-void ExpressionCost::add_access(DType type, const Dim& offset) {
+void ExpressionCost::add_access(DType type, const Dim& offset, double share) {
   const double element_bytes = bits_of(type) / 8.0;
   const int lanes = offset.uses_axis(lane_axis_) ? lanes_ : 1;
   const int length = lanes == 1 ? 1 : vector_length(offset, lane_axis_, lanes);
   Access access{std::ceil(length * element_bytes / kChunkBytes) * lanes / length};
   access.bytes = lanes * element_bytes / access.count;
+  access.count *= share;
   bool is_own = true;
   for (size_t side = 0; side < 2; ++side) {
     const int axis = thread_axes_[side];
@@ -84,7 +93,7 @@ void ExpressionCost::add_access(DType type, const Dim& offset) {
   }
   if (is_own) own_bytes_ += lanes * element_bytes;
   address_instructions_ += access.count + instructions_of(offset);
-  instructions_ += access.count + (type == compute_type(type) ? 0 : lanes);
+  instructions_ += access.count + (type == compute_type(type) ? 0 : share * lanes);
   accesses_.push_back(access);
 }
 

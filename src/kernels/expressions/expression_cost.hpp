@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <unordered_set>
 #include <vector>
 
 #include "kernels/frame/step_context.hpp"
@@ -28,7 +29,7 @@ class ExpressionCost {
     std::array<double, 2> steps;  // in bytes, from one thread to the next
   };
   void add_operation(const Expr& part);
-  void add_access(DType type, const Dim& offset);
+  void add_access(DType type, const Dim& offset, double share = 1);  // of the lanes, that no other access serves
 
   const StepContext& context_;
   Shape extents_;
@@ -40,6 +41,7 @@ class ExpressionCost {
   double special_functions_ = 0;
   double own_bytes_ = 0;
   std::vector<Access> accesses_;
+  std::unordered_set<Fingerprint, Fingerprint::Hasher> gathered_;  // lane by lane
 };
 
 }  // namespace kiln

@@ -347,8 +347,8 @@ class ExpressionWriter::Evaluation {
         return *outcome;
     }
     // A GeForce converts 64-bit integers at its rate for F64.
-    if (op == Op::Cast && is_float(expr.type()) && expr.operand(0).is_dim() && kernel_.index_type() == ptx::Type::I32 &&
-        kernel_.fits_index_type(expr.operand(0).dim())) {
+    if (op == Op::Cast && (is_float(expr.type()) || expr.storage_type() == DType::I32) && expr.operand(0).is_dim() &&
+        kernel_.index_type() == ptx::Type::I32 && kernel_.fits_index_type(expr.operand(0).dim())) {
       return each_lane({index(expr.operand(0).dim(), ptx::Type::I32)},
                        [&](const Values& in) { return emit_cast(in[0], DType::I32, expr.storage_type()); });
     }
@@ -417,6 +417,10 @@ Values ExpressionWriter::evaluate(const Expr& expr, const Site& site, const ptx:
   Values values = Evaluation(*this, site, exists).evaluate(expr, {true}, accuracy_);
   values.resize(lanes_, values[0]);
   return values;
+}
+
+Values ExpressionWriter::load_words(const Expr& load, const Site& site) {
+  return Evaluation(*this, site).load(load, {true}, false);
 }
 
 void ExpressionWriter::preload(const Expr& expr, const Site& site, Sources sources) {

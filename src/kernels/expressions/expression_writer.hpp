@@ -39,6 +39,9 @@ class ExpressionWriter {
   // One value for each lane. A failed check counts only where the site exists.
   ptx::Values evaluate(const Expr& expr, const Site& site, const ptx::Value& exists = true);
 
+  // Of a Load whose lanes are one vector: its elements as they are stored.
+  ptx::Values load_words(const Expr& load, const Site& site);
+
   // Issues the loads that need no result, ahead of their use. Loads cannot pass stores or barriers by themselves.
   enum class Sources : uint8_t { Weights, All };
   void preload(const Expr& expr, const Site& site, Sources sources);

@@ -125,7 +125,7 @@ class Totals {
 }  // namespace
 
 void add_column_totals(StepContext& context) {
-  if (!context.group().columns) return;
+  if (context.column_partials().statistics.empty()) return;
   Totals totals(context);
   if (totals.is_tall()) totals.shorten();
   totals.finish();

@@ -74,7 +74,8 @@ class Offers {
       MmaTiling tiling{config};
       tiling.products = products;
       tiling.whole_rows = has_statistics_;
-      tiling.quantizes = computed_left_.has_value();
+      tiling.quantizes = computed_left_ && !is_float(product_.type);
+      tiling.computes = computed_left_ && is_float(product_.type);
       tiling.columns /= products;
       if (tiling.warp_columns() % ptx::kMmaColumns != 0 ||
           (has_statistics_ && !provably_le(product_.columns, tiling.columns)))
@@ -110,6 +111,7 @@ class Offers {
     return all;
   }
 
+  static ComputingCost::Tile left_tile(const MmaTiling& tiling) { return {tiling.rows, tiling.chunks, tiling.warps()}; }
   bool is_narrowed(const MmaTiling& tiling) const { return narrows(product_.type, tiling.sums); }
   bool narrows_left(const MmaTiling& tiling) const { return is_narrowed(tiling) && !tiling.prescales; }
   double depth_bytes(const MmaTiling& tiling) const {
@@ -167,7 +169,7 @@ class Offers {
     }
     if (computed_left_) {
       return tiling.registers() + (target_.has_async_copy() ? 0 : 4 * tiling.copied_rows()) +
-             computed_left_->registers(tiling.rows * tiling.chunks, tiling.warps());
+             computed_left_->registers(left_tile(tiling));
     }
     // Without asynchronous copies, a whole stage passes through registers.
     return tiling.registers() + corners + (target_.has_async_copy() ? 0 : 4 * tiling.copied_rows());
@@ -188,7 +190,10 @@ class Offers {
     if (narrows_left(tiling) && tiling.stages > 2) return false;
     if (tiling.plain && (tiling.accumulators() > 64 || tiling.steps() > 2)) return false;
     if (!epilogue_.has_room_for(tiling.accumulators()) && !has_statistics_) return false;
-    if (tiling.stages > 2 && (!target_.has_async_copy() || computed_left_)) return false;
+    if (computed_left_ && !computed_left_->allows(left_tile(tiling))) return false;
+    if (tiling.stages > 2 && !target_.has_async_copy()) return false;
+    // Only weights gain from more stages, and only in a loop.
+    if (computed_left_ && tiling.stages > (turns_of(tiling) > 3 && !tiling.plain ? 3 : 2)) return false;
     return tiling.steps() >= 1 && tiling.steps() <= 4 && tiling.copied_rows() <= 16 && registers_of(tiling) <= 244 &&
            shared_bytes_of(tiling) <= target_.shared_bytes_per_block;
   }
@@ -205,9 +210,9 @@ class Offers {
     resources.multiplier = tiling.plain ? Multiplier::Fma : multiplier_for(product_.tile_type(tiling.sums));
     resources.half_sum_share = tiling.sums == Sums::Wide ? 0 : 1;
     resources.turn = MmaLoop::work(tiling, product_, context_);
-    if (computed_left_) resources.turn += computed_left_->beyond_copies(tiling.rows * tiling.chunks);
+    if (computed_left_) resources.turn += computed_left_->beyond_copies(left_tile(tiling));
     resources.turns = turns_of(tiling);
-    resources.turns_ahead = std::max(tiling.stages - 1, 1);
+    resources.turns_ahead = computed_left_ ? 1 : std::max(tiling.stages - 1, 1);
     if (resources.turns <= tiling.stages && !narrows_left(tiling)) resources.turn.trips = 0;
 
     const double per_row = product_.window ? kWindowRowInstructions : kRowInstructions;
@@ -219,6 +224,7 @@ class Offers {
         Summation::work_to_finish(tiling.sums, tiling.row_tiles(), tiling.column_tiles()) * tiling.warps() +
         teams_of(tiling).work(context_.group().reductions, tiling.products, tiling.warps()) +
         work_to_sum(tiling.accumulators(), tiling.owners(), tiling.warps_along_depth, tiling.splits);
+    if (computed_left_) resources.once += computed_left_->of_statistics(left_tile(tiling));
     TileOrder(product_, tiling.rows, tiling.columns, context_).count_reuse(product_, context_, resources);
     if (is_narrowed(tiling)) {
       resources.once += NarrowedSummation::work_to_finish(tiling.row_tiles(), tiling.column_tiles(), tiling.warps());
@@ -253,7 +259,10 @@ TacticName describe(const MmaConfig& config) {
   return {format("mma tile={}x{} warps={}x{}x{} split={}{}{}{}{}{}", config.rows, config.columns,
                  config.warps_along_rows, config.warps_along_columns, config.warps_along_depth, config.splits,
                  config.products > 1 ? " paired" : "", config.whole_rows ? " statistics" : "",
-                 config.quantizes ? " quantizing" : "", word_for(config.sums), config.prescales ? " prescaled" : ""),
+                 config.quantizes  ? " quantizing"
+                 : config.computes ? " prologue"
+                                   : "",
+                 word_for(config.sums), config.prescales ? " prescaled" : ""),
           format(" stages={} depth={}", config.stages, config.chunks * kChunkBytes)};
 }
 

@@ -71,7 +71,7 @@ void add_transpositions(const StepContext& context, std::vector<Tactic>& tactics
 
 Work work_of_thread(const StepContext& context, const SharedCoordinates& shared, int lanes) {
   const Shape extents{floor_div(context.group().extents[0], lanes * shared.vectors()), 1, lanes};
-  const std::vector<Store> stores = shared.stores(Dim::axis(0, extents[0]), Dim::axis(kLaneAxis, lanes), lanes);
+  const std::vector<Store> stores = shared.stores(Dim::axis(0, extents[0]), Dim::axis(kLaneAxis, lanes), lanes, 1);
   return ExpressionCost(context, extents, {0, 1}, {}, stores).of_warp(ptx::kWarpSize, 1);
 }
 
@@ -100,7 +100,9 @@ std::vector<Tactic> pointwise_tactics(const StepContext& context) {
   if (const std::optional<SharedCoordinates> shared = SharedCoordinates::of(context, lanes)) {
     for (int fewer = lanes; fewer >= 1; fewer /= 2) {
       if (!shared->allows(fewer)) continue;
-      add({fewer, 128, shared->vectors()}, work_of_thread(context, *shared, fewer));
+      const Work of_thread = work_of_thread(context, *shared, fewer);
+      const int lines = shared->most_lines(fewer);
+      add({fewer, lines > 1 ? 256 : 128, shared->vectors(), 0, lines}, of_thread);
       tactics.back().resources.registers += kTapsInFlight * fewer * shared->vectors();
     }
     return tactics;
@@ -115,7 +117,8 @@ std::vector<Tactic> pointwise_tactics(const StepContext& context) {
 
 TacticName describe(const PointwiseConfig& config) {
   if (config.transposed > 0) return {format("transposing lanes={} threads={}", config.lanes, config.threads)};
-  return {format("lanes={} threads={} vectors={}", config.lanes, config.threads, config.vectors)};
+  return {format("lanes={} threads={} vectors={}{}", config.lanes, config.threads, config.vectors,
+                 config.lines > 1 ? format(" lines={}", config.lines) : "")};
 }
 
 void generate(const PointwiseConfig& config, const Resources& resources, StepContext& context) {
@@ -145,7 +148,7 @@ void generate(const PointwiseConfig& config, const Resources& resources, StepCon
   const Dim lane = Dim::axis(kLaneAxis, config.lanes);
   std::vector<Store> stores;
   if (shared) {
-    stores = shared->stores(vector, lane, config.lanes);
+    stores = shared->stores(vector, lane, config.lanes, config.lines);
   } else if (config.transposed > 0) {
     stores = Transposition::of(context, config.transposed)->stores(vector, lane);
   } else {

@@ -109,22 +109,35 @@ Resources resources_of(const RowTiling& tiling, const RowCost& cost, const StepC
   return resources;
 }
 
+// How often L2 serves each line of the input: the blocks above and below read it too.
+double rereads_of(const Group& group, const Strip& strip) {
+  if (strip.lag == 0) return 1;
+  return 1 + (static_cast<double>(group.extents[1].constant()) / strip.lag - 1) / (strip.lines * strip.height);
+}
+
 void add_stencils(const StepContext& context, int widest, const Resources& footprint, std::vector<Tactic>& tactics) {
-  constexpr int kMostSums = 32;  // of a thread; as many elements of the window are alive beside them
-  for (const Strip& strip : overlapping_strips(context.group())) {
-    const Group strips = in_strips(context.group(), strip);
-    const auto sums_per_lane = static_cast<int>(strips.reductions.size());
-    int lanes = static_cast<int>(std::gcd<int64_t>(widest, strip.spacing));
-    while (lanes > 1 && lanes * sums_per_lane > kMostSums) lanes /= 2;
-    if (strip.lines > 1 && lanes == 1) continue;
-    const RowTiling tiling = tiling_of(strips, {lanes, 1, 128, strip});
+  const Group& group = context.group();
+  double stored_bytes = 0;
+  for (const Store& store : group.stores)
+    stored_bytes += context.count(bytes_for(context.graph()[store.value].type, group.extents[0]));
+  Group strips = group;
+  Work of_warp;
+  for (const RowConfig& config : stencil_configs(group, widest)) {
+    // Patches follow the strips that they number differently, and take a warp the same work.
+    if (config.strip.channels == 0) {
+      strips = in_strips(group, config.strip);
+      of_warp = stencil_work(context, strips, config.lanes);
+    }
+    const RowTiling tiling = tiling_of(strips, config);
     const RowCost cost(context, tiling, strips.reductions, {}, strips.stores);
     Resources resources = resources_of(tiling, cost, context, footprint);
-    resources.registers = 40 + 3 * lanes * sums_per_lane;
-    const Work shared = stencil_work(context, strips, lanes) * resources.warps();
-    resources.once.instructions = shared.instructions;
-    resources.once.local_bytes = shared.local_bytes;
-    tactics.push_back({tiling.config, resources});
+    resources.registers = std::min(40 + 3 * config.lanes * static_cast<int>(strips.reductions.size()), 168);
+    resources.once.instructions = of_warp.instructions * resources.warps();
+    resources.once.local_bytes = of_warp.local_bytes * resources.warps();
+    const double reread_bytes = std::max(footprint.activation_bytes - stored_bytes, 0.0) *
+                                (rereads_of(group, config.strip) - 1) / resources.blocks;
+    resources.once += {.global_bytes = reread_bytes, .global_lines = reread_bytes / kLineBytes};
+    tactics.push_back({config, resources});
   }
 }
 
@@ -163,8 +176,9 @@ std::vector<Tactic> row_tactics(const StepContext& context) {
 
 TacticName describe(const RowConfig& config) {
   if (const Strip& strip = config.strip; strip.rows > 1) {
-    return {format("stencil lanes={} strip={} spacing={}{}", config.lanes, strip.rows, strip.spacing,
-                   strip.lines > 1 ? format(" lines={}", strip.lines) : "")};
+    return {format("stencil lanes={} strip={} spacing={}{}{}", config.lanes, strip.rows, strip.spacing,
+                   strip.lines > 1 ? format(" lines={}", strip.lines) : "",
+                   strip.channels > 0 ? format(" patches height={} channels={}", strip.height, strip.channels) : "")};
   }
   return {format("lanes={} threads_per_row={}", config.lanes, config.threads_per_row)};
 }

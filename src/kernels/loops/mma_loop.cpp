@@ -70,10 +70,15 @@ MmaLoop::MmaLoop(Frame& frame, const MmaTiling& tiling, std::span<const Product>
   turns_.end = tiling.splits == 1 ? all : ptx::min(turns_.first + own, all);
 }
 
+bool MmaLoop::computes_ahead() const {
+  return frame_.group().left && !is_resident() && !tiling_.plain && ptx::target().has_async_copy();
+}
+
 // Whether a stage is filled again right after its last fragments are loaded, rather than in the next turn. Copies
 // through registers cannot, since they must be stored in the turn that loads them.
 bool MmaLoop::refills_at_once() const {
-  return !tiling_.plain && left_.is_asynchronous() && std::ranges::all_of(rights_, &OperandLoader::is_asynchronous);
+  return !tiling_.plain && (left_.is_asynchronous() || computes_ahead()) &&
+         std::ranges::all_of(rights_, &OperandLoader::is_asynchronous);
 }
 
 int MmaLoop::early_stages() const {
@@ -114,11 +119,14 @@ void MmaLoop::start_weights() {
 }
 
 void MmaLoop::start_activations() {
+  if (left_.computing()) left_.computing()->take_statistics();
   for (int stage = 0; stage < early_stages(); ++stage) {
-    left_.copy(ring_.copies(), ring_.stage(stage), turns_.first + stage, has_tile(stage));
+    if (stage == 0 || !computes_ahead())
+      left_.copy(ring_.copies(), ring_.stage(stage), turns_.first + stage, has_tile(stage));
     if (!has_early_weights()) copy_right(ring_.stage(stage), turns_.first + stage, has_tile(stage));
     ring_.copies().commit();
   }
+  if (computes_ahead()) left_.computing()->start_ahead(turns_.first + 1);
 }
 
 MmaLoop::Fragments MmaLoop::load_fragments(const ptx::Address& stage, int step) const {
@@ -170,11 +178,14 @@ void MmaLoop::multiply_looking_ahead() {
   const std::vector<ptx::Variable> right(first.right.begin(), first.right.end());
   const int steps = tiling_.steps();
   ring_.run(turns_, [&](const CopyRing::Turn& turn) {
+    // Anywhere later, the assembler would still use the loads here, and they would have had less time.
+    if (computes_ahead()) left_.computing()->advance(turn.next_stage, turn.number + 1);
     Fragments current{ptx::get_all(left), ptx::get_all(right)};
     for (int step = 0; step < steps; ++step) {
       const bool is_last = step + 1 == steps;
       Fragments next = is_last ? Fragments{} : load_fragments(turn.stage, step + 1);
-      if (step == 0 && !refills_at_once()) left_.copy(ring_.copies(), turn.free_stage, turn.ahead, turn.has_ahead);
+      if (step == 0 && !refills_at_once() && !computes_ahead())
+        left_.copy(ring_.copies(), turn.free_stage, turn.ahead, turn.has_ahead);
       if (step == (steps > 2 && tiling_.stages > 2 ? 1 : 0) && !refills_at_once()) {
         copy_right(turn.free_stage, turn.ahead, turn.has_ahead);
         ring_.copies().commit();
@@ -185,7 +196,7 @@ void MmaLoop::multiply_looking_ahead() {
       }
       if (is_last && refills_at_once()) {
         const ptx::Value ahead = turn.number + tiling_.stages;
-        left_.copy(ring_.copies(), turn.stage, ahead, ahead < turns_.end);
+        if (!computes_ahead()) left_.copy(ring_.copies(), turn.stage, ahead, ahead < turns_.end);
         copy_right(turn.stage, ahead, ahead < turns_.end);
         ring_.copies().commit();
       }

@@ -73,6 +73,7 @@ class MmaLoop {
   };
 
   bool is_resident() const { return own_tiles_.is_constant() && own_tiles_.constant() <= tiling_.stages; }
+  bool computes_ahead() const;
   bool refills_at_once() const;
   int early_stages() const;
   bool has_early_weights() const;

@@ -158,8 +158,13 @@ void RowLoop::reduce_batch() {
 
   for_each_place([&](ExpressionWriter& writer, const std::vector<Place>& places) {
     if (deviation) gather(*deviation, writer, places, moments);
-    for (const Place& place : places) {
+    // Each line of a strip trails the one before, so that all use an element at once, and its register is free again.
+    const Strip& strip = tiling_.config.strip;
+    for (int turn = 0; turn < std::ssize(places) + (strip.lines - 1) * strip.lag; ++turn) {
       for (size_t number = 0; number < batch.size(); ++number) {
+        const int own = turn - static_cast<int>(number) % strip.lines * strip.lag;
+        if (own < 0 || own >= std::ssize(places)) continue;
+        const Place& place = places[own];
         const Reduction& reduction = batch[number];
         Values parts = writer.evaluate(reduction.body.at(place.axes), place.site);
         if (tiling_.along_row) parts = {combine(reduction, parts)};

@@ -5,19 +5,23 @@
 
 #include "graph/access.hpp"
 #include "kernels/expressions/expression_writer.hpp"
+#include "ptx/threads.hpp"
 
 namespace kiln {
 namespace {
 
 constexpr int64_t kMostChannels = 16;
 constexpr int64_t kShareOfMany = 4;
-constexpr int kMostElements = 32;  // of a thread
+constexpr int kMostElements = 40;  // of a thread
+constexpr int kLeastRun = 16;      // of threads in one line
 
-// The axes that a load's coordinates depend on, as far as those are computed in floats.
+// The axes that a load's coordinates depend on, as far as those are computed rather than looked up.
 uint64_t axes_of_coordinates(const Expr& load) {
   uint64_t axes = 0;
-  for (const Expr& index : load.operands())
+  for (const Expr& index : load.operands()) {
+    if (!index.is_dim() && !index.has_loads()) axes |= index.axes();
     visit(index, [&](const Expr& part) { axes |= is_float(part.type()) ? part.axes() : 0; });
+  }
   return axes;
 }
 
@@ -49,6 +53,8 @@ std::optional<SharedCoordinates> SharedCoordinates::of(const StepContext& contex
     self.vectors_ = static_cast<int>(channels <= kMostChannels ? channels : std::gcd(channels, kShareOfMany));
   }
   self.widest_ = widest;
+  self.follows_data_ = std::ranges::any_of(
+      loads_in(body), [](const Expr& load) { return std::ranges::any_of(load.operands(), &Expr::has_loads); });
   return self.vectors_ > 1 ? std::optional(self) : std::nullopt;
 }
 
@@ -57,12 +63,30 @@ bool SharedCoordinates::allows(int lanes) const {
   return lanes * vectors_ <= kMostElements && digits_.extents[order_.back()].is_multiple_of(lanes);
 }
 
-std::vector<Store> SharedCoordinates::stores(const Dim& thread, const Dim& lane, int lanes) const {
+int SharedCoordinates::most_lines(int lanes) const {
+  constexpr int64_t kMostLines = 8;
+  if (!follows_data_ || has_channels_last() || !group_.extents[0].is_constant() || order_.end()[-2] == channel_ ||
+      !digits_.extents[order_.back()].is_multiple_of(int64_t{kLeastRun} * lanes))
+    return 1;
+  return static_cast<int>(std::gcd(kMostLines, digits_.extents[order_.end()[-2]].divisor()));
+}
+
+// Among the threads in the order of their pixels.
+Dim SharedCoordinates::place_of(const Dim& thread, int lanes, int lines) const {
+  if (lines == 1) return thread;
+  const Dim across = floor_div(digits_.extents[order_.back()], lanes);
+  const int64_t run = std::gcd<int64_t>(ptx::kWarpSize, across.divisor());
+  const Dim down = floor_div(group_.extents[0], across * (lanes * vectors_ * lines));
+  const Index place = unflatten(thread, Shape{down, floor_div(across, run), lines, run});
+  return (place[0] * lines + place[2]) * across + place[1] * run + place[3];
+}
+
+std::vector<Store> SharedCoordinates::stores(const Dim& thread, const Dim& lane, int lanes, int lines) const {
   const int own = has_channels_last() ? vectors_ * lanes : vectors_;
   Digits rest = digits_;
   rest.extents[channel_] = floor_div(rest.extents[channel_], own);
   Index first;
-  rest.assign(order_, has_channels_last() ? thread : thread * lanes + lane, first);
+  rest.assign(order_, has_channels_last() ? thread : place_of(thread, lanes, lines) * lanes + lane, first);
   std::vector<Store> stores;
   for (int vector = 0; vector < vectors_; ++vector) {
     Index values = first;

@@ -7,8 +7,8 @@
 
 namespace kiln {
 
-OperandLoader::OperandLoader(KernelWriter& kernel, const Product& product, Side side, const ptx::SharedTile& tile,
-                             int threads, const Rows& rows)
+OperandLoader::OperandLoader(Frame& kernel, const Product& product, Side side, const ptx::SharedTile& tile, int threads,
+                             const Rows& rows)
     : kernel_(kernel),
       product_(product),
       operand_(side == Side::Left ? product.left : product.right),
@@ -25,7 +25,7 @@ OperandLoader::OperandLoader(KernelWriter& kernel, const Product& product, Side 
     return;
   }
   if (side == Side::Left && kernel.context().group().left) {
-    computing_.emplace(kernel, product, tile, threads, rows.first);
+    computing_.emplace(kernel, product, tile, rows.first);
     return;
   }
   const Dim& count = side == Side::Left ? product.rows : product.columns;

@@ -22,11 +22,12 @@ class OperandLoader {
     bool is_padded = false;  // rows beyond the operand's last get zeros, rather than nothing
   };
 
-  OperandLoader(KernelWriter& kernel, const Product& product, Side side, const ptx::SharedTile& tile, int threads,
+  OperandLoader(Frame& kernel, const Product& product, Side side, const ptx::SharedTile& tile, int threads,
                 const Rows& rows);
 
   bool is_weight() const;
   bool is_asynchronous() const { return ptx::target().has_async_copy() && !expanding_ && !computing_; }
+  ComputingLoader* computing() { return computing_ ? &*computing_ : nullptr; }
   // Brings the depth tiles from `begin` to `end` into L2.
   void prefetch(const ptx::Value& begin, const ptx::Value& end) const;
   // Copies the tile number `depth_tile`, where `wanted`.
