@@ -37,9 +37,9 @@ def depthwise(shape, window, dtype=np.float16, **attributes):
         ([2, 6, 8, 16], [5, 5], {}, "strip=8 lines=2"),
         ([1, 8, 14, 8], [3, 3], {"strides": [2, 1]}, "strip=7 lines=2"),
         ([2, 8, 14, 96], [7, 7], {}, "strip=7 lines=4 patches height=2 channels=32"),
-        ([2, 6, 16, 24], [5, 5], {}, "strip=8 lines=3 patches channels=24"),
+        ([2, 6, 16, 24], [5, 5], {}, "strip=8 lines=3"),
         ([3, 20, 12, 128], [3, 3], {"strides": [2, 2]}, "strip=6 patches height=5 channels=64"),
-        ([2, 3, 4, 6, 64], [3, 3, 3], {}, "strip=6 patches"),
+        ([2, 3, 4, 6, 96], [3, 3, 3], {}, "strip=6 patches"),
     ],
 )
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])

@@ -202,6 +202,7 @@ class Offers {
     constexpr double kSetUpInstructions = 50;
     constexpr double kRowInstructions = 6;
     constexpr double kWindowRowInstructions = 24;
+    constexpr double kLeadOfComputed = 0.7;  // measured; its loads are used early in a turn
     Resources resources = footprint_;
     resources.blocks = tiles_of(tiling) * tiling.splits;
     resources.threads = tiling.warps() * ptx::kWarpSize;
@@ -212,7 +213,7 @@ class Offers {
     resources.turn = MmaLoop::work(tiling, product_, context_);
     if (computed_left_) resources.turn += computed_left_->beyond_copies(left_tile(tiling));
     resources.turns = turns_of(tiling);
-    resources.turns_ahead = computed_left_ ? 1 : std::max(tiling.stages - 1, 1);
+    resources.turns_ahead = std::max(tiling.stages - 1, 1) * (computed_left_ ? kLeadOfComputed : 1);
     if (resources.turns <= tiling.stages && !narrows_left(tiling)) resources.turn.trips = 0;
 
     const double per_row = product_.window ? kWindowRowInstructions : kRowInstructions;

@@ -136,13 +136,13 @@ RowConfig config_for(const Group& group, const Strip& strip, int widest) {
   return {lanes, 1, kThreads, strip};
 }
 
-// Neighbouring threads should still read two sectors of a pixel together.
+// Neighbouring threads should still read two sectors of a pixel together. Narrow images gain nothing.
 void add_patches(const Group& group, RowConfig config, std::vector<RowConfig>& configs) {
   constexpr int kMostLines = 8;
+  constexpr int64_t kMostChannels = 64;
   Strip& strip = config.strip;
-  const int64_t part = std::gcd<int64_t>(strip.spacing, 64);
-  if (part < 32 && (strip.spacing < 8 || strip.spacing > 256)) return;
-  strip.channels = static_cast<int>(part >= 32 ? part : strip.spacing);
+  strip.channels = static_cast<int>(std::gcd(strip.spacing, kMostChannels));
+  if (2 * strip.channels < kMostChannels || strip.spacing <= kMostChannels) return;
   for (strip.height = kMostLines; strip.height > 1; --strip.height) {
     const bool has_whole_blocks = strip.per_patch() % (int64_t{config.threads} * config.lanes) == 0;
     if (strip.down % strip.height == 0 && (has_whole_blocks || !group.columns)) return configs.push_back(config);
