@@ -16,6 +16,8 @@ else()
   endif()
   target_compile_options(kiln_compile_options INTERFACE
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;${sections};-ffp-contract=off>")
+  # Messages name source files, but not the folder that they were built in.
+  target_compile_options(kiln_compile_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=>")
 endif()
 
 # Code that mostly calls other code, once for each model, gains nothing from being inlined and unrolled.

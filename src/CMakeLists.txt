@@ -20,7 +20,8 @@ target_link_libraries(kiln_settings INTERFACE kiln_headers kiln_compile_options 
 file(GLOB_RECURSE cold_sources CONFIGURE_DEPENDS ops/*.cpp passes/*.cpp fusion/*.cpp kernels/*.cpp ptx/math_*.cpp
   generation/*model*.cpp generation/sampler.cpp model/onnx_writer.cpp model/onnx_functions.cpp model/regions.cpp
   model/counted_loops.cpp plan/compile.cpp plan/plan_builder.cpp plan/size_table.cpp runtime/tuning/*.cpp
-  runtime/model/forecast.cpp)
+  runtime/model/forecast.cpp runtime/diagnostics/report.cpp runtime/kernels/block_scaled_check.cpp
+  runtime/kernels/instruments.cpp runtime/kernels/rate_kernels.cpp model/sensitive_values.cpp target/measured.cpp)
 list(REMOVE_ITEM core_sources ${cold_sources})
 add_library(kiln_cold_core OBJECT ${cold_sources})
 target_link_libraries(kiln_cold_core PRIVATE kiln_settings kiln_cold_code)
@@ -34,7 +35,8 @@ set_source_files_properties(runtime/diagnostics/report.cpp PROPERTIES COMPILE_DE
 
 file(GLOB provider_sources CONFIGURE_DEPENDS api/*.cpp provider/*.cpp)
 file(GLOB cold_provider_sources CONFIGURE_DEPENDS api/selftest*.cpp api/outline*.cpp api/explain.cpp api/network.cpp
-  api/building.cpp api/options.cpp provider/ep_context.cpp)
+  api/building.cpp api/options.cpp api/builder_flags.cpp api/config.cpp api/engine_weights.cpp provider/ep_context.cpp
+  provider/interop.cpp provider/trt_*.cpp)
 set_source_files_properties(${cold_provider_sources} PROPERTIES SKIP_PRECOMPILE_HEADERS ON
   COMPILE_OPTIONS $<TARGET_PROPERTY:kiln_cold_code,INTERFACE_COMPILE_OPTIONS>)
 add_library(kiln_provider OBJECT ${provider_sources})

@@ -164,7 +164,6 @@ class Resize {
 
   // Enlarging by a power of two rounds no coordinate. As indices, they show what neighbouring pixels share.
   std::optional<Taps> exact_taps(const ResizedAxis& axis, const Dim& position) const {
-    if (getenv("NOEXACT")) return std::nullopt;
     const bool is_centered = transformation_ == "half_pixel" || transformation_ == "pytorch_half_pixel";
     const auto factors = {2, 4, 8, 16};
     const auto* factor = std::ranges::find_if(factors, [&](int each) { return axis.scale.is_constant(each); });

@@ -126,3 +126,53 @@ def test_a_widened_slice_is_sampled_in_place(tmp_path, specialize):
     feeds = {"x": random([1, 6, 10, 21], np.float16), "flow": random([1, 9, 16, 2], scale=0.8)}
     check_plan(tmp_path, g.model(g.GridSample(image, flow)), feeds, specialize=specialize, tolerance=1e-4)
     assert kernels(tmp_path) == ["pointwise"]
+
+
+def enlarged(x, factors):
+    """ONNX's definition, in which the pixels at an edge go on beyond it."""
+    for axis, factor in enumerate(factors):
+        if factor == 1:
+            continue
+        place = (np.arange(x.shape[axis] * factor) + 0.5) / factor - 0.5
+        share = (place % 1).reshape(-1, *[1] * (x.ndim - axis - 1))
+        below, above = (x.take(np.floor(place).astype(int) + step, axis, mode="clip") for step in (0, 1))
+        x = below * (1 - share) + above * share
+    return x
+
+
+@pytest.mark.parametrize("specialize", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "factors"),
+    [
+        ([2, 5, 7, 12], [1, 1, 2, 2]),
+        ([1, 3, 1, 5], [1, 1, 4, 8]),
+        ([1, 2, 3], [1, 1, 16]),
+        ([1, 5, 6, 16], [1, 2, 4, 1]),
+        ([1, 2, 3, 4, 5], [1, 1, 2, 2, 2]),
+    ],
+)
+def test_enlarging_by_powers_of_two(tmp_path, shape, factors, specialize):
+    g = Graph()
+    sizes = [size if factor == 1 else None for size, factor in zip(shape, factors)]
+    model = g.model(g.Resize(g.input("x", np.float32, sizes), None, np.float32(factors), mode="linear"))
+    x = random(shape)
+    x.flat[1], x.flat[-1] = np.inf, -np.inf
+    with np.errstate(invalid="ignore"):
+        check_plan(tmp_path, model, {"x": x}, reference=lambda x: enlarged(x, factors), specialize=specialize)
+    assert_no_wide_conversions(tmp_path)
+
+
+def test_neighbouring_pixels_share_the_taps_of_a_doubled_image(tmp_path):
+    g = Graph()
+    model = g.model(g.Resize(g.input("x", np.float16, [1, 3, 8, 16]), None, np.float32([1, 1, 2, 2]), mode="linear"))
+    check_plan(tmp_path, model, {"x": random([1, 3, 8, 16], np.float16)}, tactic="lanes=8 vectors=3")
+    (kernel,) = [path.read_text() for path in tmp_path.glob("plan*.ptx")]
+    assert len(re.findall(r"ld\.global", kernel)) == 3 * 2 * 6
+
+
+@pytest.mark.parametrize(("height", "width", "tactic"), [(24, 96, "lanes=2 lines=8"), (6, 64, "lanes=1 lines=2")])
+def test_warps_take_lines_of_a_grid_below_each_other(tmp_path, height, width, tactic):
+    g = Graph()
+    x, grid = g.input("x", np.float32, [2, 3, 9, 11]), g.input("grid", np.float32, [2, height, width, 2])
+    feeds = {"x": random([2, 3, 9, 11]), "grid": random([2, height, width, 2], scale=0.7)}
+    check_plan(tmp_path, g.model(g.GridSample(x, grid)), feeds, tactic=tactic)

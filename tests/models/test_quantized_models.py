@@ -53,11 +53,10 @@ def test_published_int8_minilm(tmp_path):
     check_quantized(tmp_path, loaded(fetch(*MINILM_INT8)), published("minilm", np.float32), sentence())
 
 
-GEFORCES = ["rtx2060", "rtx3060", "rtx4060-laptop", "rtx4070", "rtx4090", "rtx5070", "rtx5090"]
-fuses_less = pytest.mark.xfail(strict=True, reason="69: its products neither quantise their input nor normalise")
+CARDS = ["rtx2060", "rtx3060", "rtx4060-laptop", "rtx4070", "rtx4090", "rtx5070", "rtx5090", "h100", "h200"]
 
 
-@pytest.mark.parametrize("card", [*GEFORCES, *(pytest.param(card, marks=fuses_less) for card in ("a100", "h100"))])
+@pytest.mark.parametrize("card", CARDS)
 def test_published_int8_minilm_takes_at_most_65_launches(card):
     steps = explain(fetch(*MINILM_INT8), dict.fromkeys(sentence(), (32, 128)), kiln_card=card)
     assert 0 < sum(len(step["kernels"]) for step in steps) <= 65
