@@ -66,7 +66,7 @@ Plan compile_as(std::string_view stage, Graph graph, const Target& target, const
   pipeline.run("pack_operands", pack_operands, Operands::All);
   pipeline.run("inline_into_packing", inline_maps, inlining, typical);
   if (options.fuse) pipeline.run("store_as_read", store_as_read);
-  if (options.fuse) pipeline.run("skip_masked_keys", skip_masked_keys, target, options.tactics);
+  if (options.fuse && facts.specialize) pipeline.run("skip_masked_keys", skip_masked_keys, target, options.tactics);
   pipeline.run("split_reductions", split_reductions, target, typical,
                options.fuse ? test_for_column_statistics(graph, settings) : nullptr);
   verify(graph);
