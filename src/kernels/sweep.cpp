@@ -18,7 +18,7 @@ class SweepFinder {
   SweepFinder(const Problem& problem, std::vector<Range> rows)
       : problem_(problem), graph_(problem.graph), rows_(std::move(rows)) {}
 
-  std::vector<Sweep::Access> accesses() && {
+  std::vector<Sweep::Access> accesses(bool finishes_columns) && {
     const Group& group = problem_.group;
     const int axis = group.runs_anchors() ? kRowAxis : 0;
     for (const Node& anchor : graph_.nodes) {
@@ -42,10 +42,27 @@ class SweepFinder {
     if (group.columns) {
       for (const ColumnStatistic& statistic : group.columns->statistics) add_loads(statistic.element, axis, rows_);
     }
+    if (finishes_columns) add_finished_columns(*group.columns);
     return std::move(accesses_);
   }
 
  private:
+  // Each slab then has whole images.
+  void add_finished_columns(const Group::Columns& all) {
+    const int64_t width = all.width.constant();
+    const int64_t image_rows = floor_div(problem_.group.extents[0], all.images).constant();
+    std::vector<Range> columns;
+    for (const Range& own : rows_)
+      columns.push_back({own.min / image_rows * width, (own.max / image_rows + 1) * width - 1});
+    for (const ColumnStatistic& statistic : all.statistics) {
+      if (statistic.center) add_loads(statistic.center, 0, columns);
+    }
+    for (const Store& store : all.stores) {
+      add_loads(store.body, 0, columns);
+      add(store.value, true, offset_of(graph_, store.value, store.position), 0, columns);
+    }
+  }
+
   void add_loads(const Expr& expr, int axis, std::span<const Range> rows) {
     for (const Expr& load : loads_in(expr))
       position_of(load) ? add(load.id(), false, offset_of(graph_, load), axis, rows) : add_whole(load.id());
@@ -144,7 +161,7 @@ Sweep sweep_of(const Problem& problem, const Slabs& slabs, int lag) {
     sweep.first_blocks.push_back(end * slabs.blocks);
     rows.push_back({first_row(slab), first_row(end) - 1});
   }
-  sweep.accesses = SweepFinder(problem, std::move(rows)).accesses();
+  sweep.accesses = SweepFinder(problem, std::move(rows)).accesses(slabs.finishes_columns);
   return sweep;
 }
 

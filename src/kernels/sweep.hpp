@@ -19,6 +19,7 @@ struct Slabs {
   int lines = 0;
   // Its number in the step. Those before it read only weights, and write only the step's own buffers.
   size_t launch = 0;
+  bool finishes_columns = false;  // of the group's statistics, which is otherwise left to later launches
 };
 
 inline constexpr Range kNoBytes{std::numeric_limits<int64_t>::max(), -1};

@@ -87,6 +87,7 @@ StepCode generate(const Problem& problem, const Tactic& tactic, const Target& ta
   if (code.launches.size() != swept + 1 || code.launches[swept].parts != 1 || !code.kernels[swept].listing)
     code.slabs = {};
   add_column_totals(context);
+  code.slabs.finishes_columns = problem.group.columns && code.launches.size() == swept + 1;
   if (!problem.settings.avoid_tensor_maps) {
     for (Kernel& kernel : code.kernels) kernel.listing.reset();
   }

@@ -101,6 +101,17 @@ def test_merged_steps(tmp_path, block, tactic):
     check_wavefront(tmp_path, block, tactic)
 
 
+@pytest.mark.parametrize("shape", [(6, 12, 12, 64), (40, 7, 7, 128)], ids=str)
+def test_a_product_waits_for_the_means_that_a_stencil_finishes(tmp_path, shape):
+    def block(g):
+        channels = shape[-1]
+        y = g.silu(g.conv(g.conv(image(g, *shape), channels, channels), channels, channels, 3, group=channels))
+        gate = g.Sigmoid(g.conv(g.Relu(g.conv(g.ReduceMean(y, [2, 3]), channels, 16)), 16, channels))
+        return channels_last(g, g.conv(g.Mul(y, gate), channels, channels))
+
+    check_wavefront(tmp_path, block, f"height={shape[1]} totals", kiln_disabled_tactics="overlapped,chain,wgmma")
+
+
 @pytest.mark.needs_sm(86)
 @pytest.mark.parametrize("tactic", ["lines", "mma"])
 def test_weights_are_narrowed_once_before_the_first_band(tmp_path, tactic):

@@ -82,7 +82,9 @@ def test_a_small_image_whose_strips_start_in_the_padding(tmp_path, size):
 
 def test_the_lines_of_a_strip_load_each_element_once(tmp_path):
     model, reference = depthwise([2, 8, 16, 96], [7, 7])
-    check_plan(tmp_path, model, {"x": random([2, 8, 16, 96], np.float16)}, reference=reference, tactic="strip=8 lines=4")
+    check_plan(
+        tmp_path, model, {"x": random([2, 8, 16, 96], np.float16)}, reference=reference, tactic="strip=8 lines=4"
+    )
     (kernel,) = [path.read_text() for path in tmp_path.glob("plan*.ptx")]
     elements, weights, biases = (8 + 6) * (4 + 6), 7 * 7, 1
     assert kernel.count("ld.global") == elements + weights + biases

@@ -1,7 +1,9 @@
 // A Rows group: the row loop, and a sink that stores.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "base/format.hpp"
 #include "graph/access.hpp"
@@ -122,9 +124,11 @@ void add_stencils(const StepContext& context, int widest, const Resources& footp
     stored_bytes += context.count(bytes_for(context.graph()[store.value].type, group.extents[0]));
   Group strips = group;
   Work of_warp;
+  std::array<int64_t, 4> counted{};
   for (const RowConfig& config : stencil_configs(group, widest)) {
-    // Patches follow the strips that they number differently, and take a warp the same work.
-    if (config.strip.channels == 0) {
+    // How the strips are numbered does not change a warp's work, which takes long to count.
+    const std::array<int64_t, 4> shape{config.lanes, config.strip.rows, config.strip.spacing, config.strip.lines};
+    if (std::exchange(counted, shape) != shape) {
       strips = in_strips(group, config.strip);
       of_warp = stencil_work(context, strips, config.lanes);
     }

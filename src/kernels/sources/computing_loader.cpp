@@ -106,9 +106,7 @@ void ComputingLoader::take_statistics() {
   for (int first = 0; first < passes; first += passes_at_once(tiling)) {
     std::deque<RowLoop> loops;
     for (int pass = first; pass < std::min(first + passes_at_once(tiling), passes); ++pass) {
-      loops
-          .emplace_back(frame_, tiling, reductions, ptx::Accuracy::Half,
-                        (first_row_of(pass) / rows_per_pass_).assume_natural())
+      loops.emplace_back(frame_, tiling, reductions, accuracy(), (first_row_of(pass) / rows_per_pass_).assume_natural())
           .preload({}, ExpressionWriter::Sources::All, kMostHeldChunks * tiling.config.lanes);
     }
     for (int number = 0; number < std::ssize(loops); ++number) {
@@ -137,9 +135,12 @@ ComputingLoader::Pass ComputingLoader::pass_of(int number, const ptx::Value& dep
   return pass;
 }
 
+ptx::Accuracy ComputingLoader::accuracy() const {
+  return is_float(product_.type) ? accuracy_for(frame_.context().graph(), frame_.group()) : ptx::Accuracy::Full;
+}
+
 ExpressionWriter ComputingLoader::new_writer() const {
-  return {frame_, kLaneAxis, lanes_of(product_.type),
-          is_float(product_.type) ? ptx::Accuracy::Half : ptx::Accuracy::Full};
+  return {frame_, kLaneAxis, lanes_of(product_.type), accuracy()};
 }
 
 ComputingLoader::Loaded ComputingLoader::load(const ptx::Value& depth_tile) const {
@@ -200,12 +201,18 @@ void ComputingLoader::copy(ptx::ChunkCopies& copies, const ptx::Address& to, con
 }
 
 void ComputingLoader::start_ahead(const ptx::Value& depth_tile) {
+  const bool is_whole = has_whole_tiles(frame_.context(), product_, tile_.rows(), rows_per_pass_);
   const Loaded loaded = load(depth_tile);
-  for (const ptx::Values& words : loaded) {
-    // What several passes load is held once.
-    const auto is_same = [&](const ptx::Values& other) { return other[0].text() == words[0].text(); };
-    const auto first = static_cast<size_t>(std::ranges::find_if(loaded, is_same) - loaded.begin());
-    ahead_.push_back(first < ahead_.size() ? ahead_[first] : std::vector<ptx::Variable>(words.begin(), words.end()));
+  std::vector<Expr> loads;
+  for (int pass = 0; pass < std::ssize(statistics_); ++pass) {
+    for (const Expr& load : pass_of(pass, depth_tile).loads) {
+      // What several passes load is held once. Only in whole tiles does an expression show the pass's rows.
+      const auto first = is_whole || !load.uses_axis(0) ? std::ranges::find(loads, load) : loads.end();
+      const ptx::Values& words = loaded[loads.size()];
+      ahead_.push_back(first == loads.end() ? std::vector<ptx::Variable>(words.begin(), words.end())
+                                            : ahead_[first - loads.begin()]);
+      loads.push_back(load);
+    }
   }
 }
 

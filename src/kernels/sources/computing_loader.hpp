@@ -39,6 +39,7 @@ class ComputingLoader {
   ptx::Value first_row_of(int pass) const;
   ptx::Value chunk_in(const ptx::Value& depth_tile) const;
   Pass pass_of(int number, const ptx::Value& depth_tile) const;
+  ptx::Accuracy accuracy() const;
   ExpressionWriter new_writer() const;
   Loaded load(const ptx::Value& depth_tile) const;
   void store(const ptx::Address& to, const ptx::Value& depth_tile, const Loaded& loaded,
