@@ -262,5 +262,6 @@ def test_quantizing_is_fused_and_siblings_are_merged(tmp_path, dtype, target_sm)
     check_plan(
         tmp_path, model, {"x": x}, reference=reference, kiln_precision="tf32", optimize=False, nv_target_sm=target_sm
     )
-    first = [] if dtype == np.int8 else ["pointwise"]  # a small product makes its own bytes
+    # A small product makes its own operand, unless that is FP8.
+    first = [] if dtype == np.int8 or target_sm in ("sm75", "sm86") else ["pointwise"]
     assert kernels(tmp_path) == [*first, "matmul", "matmul", "pointwise"], steps(tmp_path)

@@ -109,7 +109,8 @@ std::vector<Tactic> pointwise_tactics(const StepContext& context) {
   }
   // The app waits while a generic plan compiles.
   for (const int per_thread : {4, 2}) {
-    if (context.specialized() && vectors >= resident_threads && group.extents[0].is_multiple_of(int64_t{256} * lanes * per_thread))
+    if (context.specialized() && vectors >= resident_threads &&
+        group.extents[0].is_multiple_of(int64_t{256} * lanes * per_thread))
       add({lanes, 256, per_thread}, vector * per_thread);
   }
   add_transpositions(context, tactics);
