@@ -72,7 +72,9 @@ def peaks() -> Peaks:
     device = _call("cuDeviceGet", 0)
 
     def attribute(key: str) -> int:
-        return int(_call("cuDeviceGetAttribute", getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{key}"), device))
+        return int(
+            _call("cuDeviceGetAttribute", getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{key}"), device)
+        )
 
     capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
     lanes = attribute("MULTIPROCESSOR_COUNT") * (64 if capability <= (8, 0) else 128)

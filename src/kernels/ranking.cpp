@@ -27,6 +27,22 @@ bool starves(const Resources& resources, const Problem& problem, const Machine& 
   return 2 * resources.blocks * (is_guessed ? std::max(share, kLeastShare) : 1) < machine.processors;
 }
 
+// The app waits while a generic plan compiles. Where sizes are fixed another soon replaces it, so it trades some speed
+// for shorter code.
+bool prefers_short_code(const Problem& problem) {
+  return !problem.settings.specialized && problem.group.kind == Group::Kind::Tiles && has_constant_sizes(problem);
+}
+
+// In microseconds. A product's code is about what one warp runs outside its loop and in one turn of it. A kernel that
+// takes long would lose more by a small tile than compiling gains.
+double price_of_code(const RankedTactic& each) {
+  constexpr double kInstructionsToDouble = 3000;
+  constexpr double kMostMicroseconds = 20;
+  const Resources& resources = each.tactic.resources;
+  const double instructions = (resources.once + resources.turn).instructions / resources.warps();
+  return std::min(each.estimate.microseconds, kMostMicroseconds) * instructions / kInstructionsToDouble;
+}
+
 }  // namespace
 
 bool has_words(const std::string& name, const std::string& words) {
@@ -45,12 +61,13 @@ Ranking rank_tactics(const Problem& problem, const Target& target, const TacticR
   std::vector<RankedTactic> all;
   std::vector<std::string> kinds;
   std::vector<double> keys;
+  const bool weighs_code = prefers_short_code(problem);
   for (const Tactic& tactic : offer(problem, target)) {
     TacticName name = name_of(tactic.config);
     if (problem.group.columns) name.kind += " totals";
     all.push_back({tactic, name.text(), estimate(tactic.resources, target.machine)});
     kinds.push_back(name.kind);
-    keys.push_back(all.back().estimate.microseconds);
+    keys.push_back(all.back().estimate.microseconds + (weighs_code ? price_of_code(all.back()) : 0));
   }
 
   Ranking ranking;

@@ -1,6 +1,8 @@
 """Planning for a named card, and for the processors of a green context."""
 
 import json
+import math
+import re
 
 import numpy as np
 import onnx
@@ -133,3 +135,15 @@ def test_the_limit_of_a_graphics_context_costs_little(card):
         assert max(step["shared_bytes"] for step in limited) <= 47 << 10
         ratios.append(sum(step["projected_us"] for step in limited) / sum(step["projected_us"] for step in free))
     assert np.exp(np.log(ratios).mean()) < 1.08, ratios
+
+
+@pytest.mark.parametrize(("depth", "is_smaller"), [(64, True), (16384, False)])
+def test_only_short_products_of_a_generic_plan_take_smaller_tiles_for_shorter_code(depth, is_smaller):
+    g = Graph()
+    model = g.model(g.Tanh(g.MatMul(g.input("x", np.float16, [65536, depth]), random([depth, 192], np.float16))))
+
+    def area(mode):
+        (step,) = explain(model, kiln_card="h200", kiln_specialize=mode)
+        return math.prod(map(int, re.search(r"tile=(\d+)x(\d+)", step["tactic"]).groups()))
+
+    assert (area("none") < area("eager")) == is_smaller
