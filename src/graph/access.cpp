@@ -53,6 +53,8 @@ Dim span_of(const Value& value) {
   return last + 1 == product(value.shape) ? last + 1 : max(last + 1, 0);
 }
 
+Dim end_of(const Value& value) { return value.start_bytes + bytes_for(value.type, span_of(value)); }
+
 std::optional<Expr> dominant_load(const Graph& graph, const Expr& expr, const TypicalSizes& typical) {
   std::optional<Expr> dominant;
   double largest = -1;

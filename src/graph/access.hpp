@@ -20,6 +20,8 @@ Dim offset_of(const Graph& graph, ValueId value, std::span<const Dim> position);
 // The elements from a value's first to its last, padding included.
 Dim span_of(const Value& value);
 Dim bytes_for(DType type, const Dim& elements);
+// In bytes, from the start of the memory that it lies in.
+Dim end_of(const Value& value);
 
 // The load that should decide the order of loops: the one from the largest tensor.
 std::optional<Expr> dominant_load(const Graph& graph, const Expr& expr, const TypicalSizes& typical);

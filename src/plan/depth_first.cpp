@@ -128,8 +128,7 @@ class RunFinder {
         const bool writes = std::ranges::count(launch.writes, tensor) > 0;
         if (!writes && std::ranges::count(launch.reads, tensor) == 0) continue;
         sweep.accesses.push_back({tensor, writes, {static_cast<size_t>(sweep.slabs()), kNoBytes}});
-        sweep.accesses.back().bytes.back() = {0,
-                                              value.start_bytes + bytes_for(value.type, span_of(value)).constant() - 1};
+        sweep.accesses.back().bytes.back() = {0, end_of(value).constant() - 1};
       }
     }
   }

@@ -9,7 +9,7 @@ from bench.catalog import NAMES
 from bench.options import ROOT
 from support import Graph
 from support.plans import outline
-from support.published import PIPER, fetch
+from support.published import KOKORO_INT8, MINILM_INT8, PIPER, fetch
 
 CARDS = {"rtx3060": 28, "rtx5070": 48, "h100": 132}
 
@@ -94,8 +94,8 @@ def test_a_classifier_of_few_classes():
 
 TOKENS = dict.fromkeys(["input_ids", "attention_mask", "token_type_ids"], (32, 128))
 PUBLISHED = [
-    ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx", TOKENS),
-    ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx", {"input_ids": (1, 100)}),
+    (*MINILM_INT8, TOKENS),
+    (*KOKORO_INT8, {"input_ids": (1, 100)}),
     (*PIPER, {"input": (1, 169)}),
 ]
 

@@ -111,10 +111,10 @@ Resources resources_of(const RowTiling& tiling, const RowCost& cost, const StepC
   return resources;
 }
 
-// How often L2 serves each line of the input: the blocks above and below read it too.
+// How often L2 serves each line of the input again, to the blocks above and below.
 double rereads_of(const Group& group, const Strip& strip) {
-  if (strip.lag == 0) return 1;
-  return 1 + (static_cast<double>(group.extents[1].constant()) / strip.lag - 1) / (strip.lines * strip.height);
+  if (strip.lag == 0) return 0;
+  return (static_cast<double>(group.extents[1].constant()) / strip.lag - 1) / (strip.lines * strip.height);
 }
 
 void add_stencils(const StepContext& context, int widest, const Resources& footprint, std::vector<Tactic>& tactics) {
@@ -138,8 +138,8 @@ void add_stencils(const StepContext& context, int widest, const Resources& footp
     resources.registers = std::min(40 + 3 * config.lanes * static_cast<int>(strips.reductions.size()), 168);
     resources.once.instructions = of_warp.instructions * resources.warps();
     resources.once.local_bytes = of_warp.local_bytes * resources.warps();
-    const double reread_bytes = std::max(footprint.activation_bytes - stored_bytes, 0.0) *
-                                (rereads_of(group, config.strip) - 1) / resources.blocks;
+    const double reread_bytes =
+        std::max(footprint.activation_bytes - stored_bytes, 0.0) * rereads_of(group, config.strip) / resources.blocks;
     resources.once += {.global_bytes = reread_bytes, .global_lines = reread_bytes / kLineBytes};
     tactics.push_back({config, resources});
   }

@@ -14,7 +14,7 @@ StepContext::StepContext(const Problem& problem, const Target& target, Launching
     const Buffer::Kind kind = id >= problem.operand_count       ? Buffer::Kind::Output
                               : value.kind == ValueKind::Weight ? Buffer::Kind::Weight
                                                                 : Buffer::Kind::Input;
-    add_buffer(kind, value.start_bytes + bytes_for(value.type, span_of(value)));
+    add_buffer(kind, end_of(value));
   }
 }
 

@@ -103,13 +103,12 @@ int lag_between(const Group& group, const Slide& lines) {
 }
 
 // The longest that divides the axis, and one for less than half the registers.
-std::vector<Strip> strips_along(const Group& group, const Slide& slide) {
-  const size_t alone = distinct_loads(group, {});
+std::vector<Strip> strips_along(const Group& group, const Slide& slide, size_t loads_of_row) {
   std::vector<Strip> strips;
   for (int rows = kLongestStrip, most = kLongestStrip; rows > 1; --rows) {
     if (rows > most || slide.length % rows != 0) continue;
     const Strip strip{rows, slide.spacing};
-    if (4 * distinct_loads(group, strip) <= 3 * alone * rows) strips.push_back(strip);
+    if (4 * distinct_loads(group, strip) <= 3 * loads_of_row * rows) strips.push_back(strip);
     most = rows > 4 ? 4 : 0;
   }
   return strips;
@@ -206,10 +205,12 @@ std::vector<RowConfig> stencil_configs(const Group& group, int widest) {
   }
   // Along the window's last axis, what a strip shares is used up soonest. Along the others it may spill.
   const std::vector<Slide> slides = slides_of(group);
+  if (slides.empty()) return {};
+  const size_t loads_of_row = distinct_loads(group, {});
   std::vector<RowConfig> configs;
   for (size_t axis = 0; axis < slides.size(); ++axis) {
     const int lag = axis == 0 && slides.size() > 1 ? lag_between(group, slides[1]) : 0;
-    for (Strip strip : strips_along(group, slides[axis])) {
+    for (Strip strip : strips_along(group, slides[axis], loads_of_row)) {
       if (lag == 0) {
         configs.push_back(config_for(group, strip, widest));
         continue;

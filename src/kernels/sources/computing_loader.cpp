@@ -86,10 +86,19 @@ ComputingLoader::ComputingLoader(Frame& frame, const Product& product, const ptx
       product_(product),
       tile_(tile),
       rows_per_pass_(frame.threads() / tile.chunks_per_row()),
+      has_whole_tiles_(has_whole_tiles(frame.context(), product, tile.rows(), rows_per_pass_)),
+      accuracy_(is_float(product.type) ? accuracy_for(frame.context().graph(), frame.group()) : ptx::Accuracy::Full),
       own_row_(ptx::thread_index() / tile.chunks_per_row()),
       own_chunk_(ptx::thread_index() % tile.chunks_per_row()),
-      first_row_(ptx::convert(first_row, frame.index_type())),
-      statistics_(ceil_div(tile.rows(), rows_per_pass_)) {}
+      first_row_(ptx::convert(first_row, frame.index_type())) {
+  const Expr body = in_chunks(frame.group(), product.depth, product.type);
+  for (int number = 0; number * rows_per_pass_ < tile.rows(); ++number) {
+    Pass& pass = passes_.emplace_back();
+    pass.body = has_whole_tiles_ ? in_pass(body, product, tile.rows(), rows_per_pass_, number) : body;
+    pass.loads = unconditional_loads(pass.body);
+    std::erase_if(pass.loads, [](const Expr& load) { return is_sub_byte(load.storage_type()); });
+  }
+}
 
 // A RowLoop has no block that lies wholly beyond the last row, so such a pass repeats the one before.
 ptx::Value ComputingLoader::first_row_of(int pass) const {
@@ -102,16 +111,16 @@ void ComputingLoader::take_statistics() {
   const std::vector<Reduction>& reductions = frame_.group().left->reductions;
   if (reductions.empty()) return;
   const RowTiling tiling = tiling_for_statistics(product_, tile_.chunks_per_row(), frame_.threads());
-  const auto passes = static_cast<int>(statistics_.size());
+  const auto passes = static_cast<int>(passes_.size());
   for (int first = 0; first < passes; first += passes_at_once(tiling)) {
     std::deque<RowLoop> loops;
     for (int pass = first; pass < std::min(first + passes_at_once(tiling), passes); ++pass) {
-      loops.emplace_back(frame_, tiling, reductions, accuracy(), (first_row_of(pass) / rows_per_pass_).assume_natural())
+      loops.emplace_back(frame_, tiling, reductions, accuracy_, (first_row_of(pass) / rows_per_pass_).assume_natural())
           .preload({}, ExpressionWriter::Sources::All, kMostHeldChunks * tiling.config.lanes);
     }
     for (int number = 0; number < std::ssize(loops); ++number) {
       loops[number].reduce();
-      statistics_[first + number] = loops[number].row_site().results;
+      passes_[first + number].statistics = loops[number].row_site().results;
     }
   }
 }
@@ -121,34 +130,23 @@ ptx::Value ComputingLoader::chunk_in(const ptx::Value& depth_tile) const {
 }
 
 // Past an edge the last row or chunk is computed again, which spares the loads a guard.
-ComputingLoader::Pass ComputingLoader::pass_of(int number, const ptx::Value& depth_tile) const {
+ExpressionWriter::Site ComputingLoader::site_of(int pass, const ptx::Value& depth_tile) const {
   const ptx::Value own_row = ptx::convert(own_row_, frame_.index_type());
   const ptx::Value last_chunk = frame_.size(floor_div(product_.depth, lanes_of(product_.type)) - 1);
-  const bool is_whole = has_whole_tiles(frame_.context(), product_, tile_.rows(), rows_per_pass_);
-  const ptx::Value row = is_whole ? first_row_ / tile_.rows() * rows_per_pass_ + own_row
-                                  : ptx::min(first_row_of(number) + own_row, frame_.size(product_.rows) - 1);
-  Pass pass{in_chunks(frame_.group(), product_.depth, product_.type),
-            {{row.assume_natural(), ptx::min(chunk_in(depth_tile), last_chunk).assume_natural()}, statistics_[number]}};
-  if (is_whole) pass.body = in_pass(pass.body, product_, tile_.rows(), rows_per_pass_, number);
-  pass.loads = unconditional_loads(pass.body);
-  std::erase_if(pass.loads, [](const Expr& load) { return is_sub_byte(load.storage_type()); });
-  return pass;
+  const ptx::Value row = has_whole_tiles_ ? first_row_ / tile_.rows() * rows_per_pass_ + own_row
+                                          : ptx::min(first_row_of(pass) + own_row, frame_.size(product_.rows) - 1);
+  return {{row.assume_natural(), ptx::min(chunk_in(depth_tile), last_chunk).assume_natural()},
+          passes_[pass].statistics};
 }
 
-ptx::Accuracy ComputingLoader::accuracy() const {
-  return is_float(product_.type) ? accuracy_for(frame_.context().graph(), frame_.group()) : ptx::Accuracy::Full;
-}
-
-ExpressionWriter ComputingLoader::new_writer() const {
-  return {frame_, kLaneAxis, lanes_of(product_.type), accuracy()};
-}
+ExpressionWriter ComputingLoader::new_writer() const { return {frame_, kLaneAxis, lanes_of(product_.type), accuracy_}; }
 
 ComputingLoader::Loaded ComputingLoader::load(const ptx::Value& depth_tile) const {
   ExpressionWriter writer = new_writer();
   Loaded loaded;
-  for (int number = 0; number < std::ssize(statistics_); ++number) {
-    const Pass pass = pass_of(number, depth_tile);
-    for (const Expr& load : pass.loads) loaded.push_back(writer.load_words(load, pass.site));
+  for (int pass = 0; pass < std::ssize(passes_); ++pass) {
+    const ExpressionWriter::Site site = site_of(pass, depth_tile);
+    for (const Expr& load : passes_[pass].loads) loaded.push_back(writer.load_words(load, site));
   }
   return loaded;
 }
@@ -163,8 +161,9 @@ void ComputingLoader::store(const ptx::Address& to, const ptx::Value& depth_tile
   ExpressionWriter writer = new_writer();
   std::span<const ptx::Values> rest = loaded;
   for (int further = 0; further < tile_.rows(); further += rows_per_pass_) {
-    const Pass pass = pass_of(further / rows_per_pass_, depth_tile);
-    ptx::Values words = words_of(writer, pass, rest.first(pass.loads.size()));
+    const int number = further / rows_per_pass_;
+    const Pass& pass = passes_[number];
+    ptx::Values words = words_of(writer, pass, site_of(number, depth_tile), rest.first(pass.loads.size()));
     rest = rest.subspan(pass.loads.size());
     for (ptx::Value& word : words) word = ptx::select(is_kept, word, 0);
     const ptx::Value is_in_tile =
@@ -173,14 +172,13 @@ void ComputingLoader::store(const ptx::Address& to, const ptx::Value& depth_tile
   }
 }
 
-ptx::Values ComputingLoader::words_of(ExpressionWriter& writer, const Pass& pass,
+ptx::Values ComputingLoader::words_of(ExpressionWriter& writer, const Pass& pass, ExpressionWriter::Site site,
                                       std::span<const ptx::Values> loaded) const {
   if (is_product_of_halves(pass.body, product_.type)) {
     ptx::Values words;
     std::ranges::transform(loaded.front(), loaded.back(), std::back_inserter(words), ptx::multiply_f16_pairs);
     return words;
   }
-  ExpressionWriter::Site site = pass.site;
   for (size_t number = 0; number < loaded.size(); ++number) {
     const Expr& load = pass.loads[number];
     const int lanes = load.uses_axis(kLaneAxis) ? lanes_of(product_.type) : 1;
@@ -190,7 +188,7 @@ ptx::Values ComputingLoader::words_of(ExpressionWriter& writer, const Pass& pass
     const auto number = std::ranges::find(pass.loads, part) - pass.loads.begin();
     return number == std::ssize(pass.loads)
                ? part
-               : result(static_cast<int>(std::ssize(pass.site.results) + number), part.type());
+               : result(static_cast<int>(std::ssize(pass.statistics) + number), part.type());
   });
   return ptx::pack(writer.evaluate(body, site), product_.type);
 }
@@ -201,13 +199,12 @@ void ComputingLoader::copy(ptx::ChunkCopies& copies, const ptx::Address& to, con
 }
 
 void ComputingLoader::start_ahead(const ptx::Value& depth_tile) {
-  const bool is_whole = has_whole_tiles(frame_.context(), product_, tile_.rows(), rows_per_pass_);
   const Loaded loaded = load(depth_tile);
   std::vector<Expr> loads;
-  for (int pass = 0; pass < std::ssize(statistics_); ++pass) {
-    for (const Expr& load : pass_of(pass, depth_tile).loads) {
+  for (const Pass& pass : passes_) {
+    for (const Expr& load : pass.loads) {
       // What several passes load is held once. Only in whole tiles does an expression show the pass's rows.
-      const auto first = is_whole || !load.uses_axis(0) ? std::ranges::find(loads, load) : loads.end();
+      const auto first = has_whole_tiles_ || !load.uses_axis(0) ? std::ranges::find(loads, load) : loads.end();
       const ptx::Values& words = loaded[loads.size()];
       ahead_.push_back(first == loads.end() ? std::vector<ptx::Variable>(words.begin(), words.end())
                                             : ahead_[first - loads.begin()]);

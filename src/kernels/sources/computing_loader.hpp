@@ -31,29 +31,31 @@ class ComputingLoader {
   // A thread has one chunk in each pass over the tile's rows.
   struct Pass {
     Expr body;
-    ExpressionWriter::Site site;
     std::vector<Expr> loads;  // that start early
+    std::vector<ptx::Values> statistics;
   };
   using Loaded = std::vector<ptx::Values>;  // the words of those loads, pass after pass
 
   ptx::Value first_row_of(int pass) const;
   ptx::Value chunk_in(const ptx::Value& depth_tile) const;
-  Pass pass_of(int number, const ptx::Value& depth_tile) const;
-  ptx::Accuracy accuracy() const;
+  ExpressionWriter::Site site_of(int pass, const ptx::Value& depth_tile) const;
   ExpressionWriter new_writer() const;
   Loaded load(const ptx::Value& depth_tile) const;
   void store(const ptx::Address& to, const ptx::Value& depth_tile, const Loaded& loaded,
              const ptx::Value& wanted) const;
-  ptx::Values words_of(ExpressionWriter& writer, const Pass& pass, std::span<const ptx::Values> loaded) const;
+  ptx::Values words_of(ExpressionWriter& writer, const Pass& pass, ExpressionWriter::Site site,
+                       std::span<const ptx::Values> loaded) const;
 
   Frame& frame_;
   const Product& product_;
   const ptx::SharedTile& tile_;
   int rows_per_pass_;
+  bool has_whole_tiles_;
+  ptx::Accuracy accuracy_;
   ptx::Value own_row_;
   ptx::Value own_chunk_;
   ptx::Value first_row_;
-  std::vector<std::vector<ptx::Values>> statistics_;  // by pass
+  std::vector<Pass> passes_;
   std::vector<std::vector<ptx::Variable>> ahead_;
 };
 
